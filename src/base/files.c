@@ -1,0 +1,198 @@
+#include "base/files.h"
+
+#include "base/alloc.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define PARTIAL_SUFFIX ".firn-partial"
+
+static bool fail_read(const char *path, Error *error) {
+    return fail_input(error, "%s: cannot read it: %s. Check the path and its permissions.", path,
+                      strerror(errno));
+}
+
+static bool fail_write(const char *path, Error *error) {
+    bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
+    return fail_runtime(error, "%s: cannot write it: %s. %s", path, strerror(errno),
+                        full ? "Free some disk space or raise the quota, then run again."
+                             : "Check the folder and its permissions.");
+}
+
+char *path_join(const char *folder, const char *name) {
+    return alloc_format("%s%s%s", folder, string_ends_with(folder, "/") ? "" : "/", name);
+}
+
+bool path_is_file(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode);
+}
+
+bool path_is_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool folder_has_file(const char *folder, const char *name) {
+    char *path = path_join(folder, name);
+    bool found = path_is_file(path);
+    free(path);
+    return found;
+}
+
+bool file_read(const char *path, Text *out, Error *error) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return fail_read(path, error);
+    char block[1 << 16];
+    ssize_t got = 0;
+    do {
+        got = read(descriptor, block, sizeof block);
+        text_append(out, block, size_max(got, 0));
+    } while (got > 0 || (got < 0 && errno == EINTR));
+    bool ok = got == 0 || fail_read(path, error);
+    close(descriptor);
+    return ok;
+}
+
+bool file_read_at(int descriptor, const char *path, void *bytes, int64_t size, int64_t offset,
+                  Error *error) {
+    for (int64_t done = 0; done < size;) {
+        ssize_t got = pread(descriptor, (char *)bytes + done, (size_t)(size - done), offset + done);
+        if (got < 0 && errno != EINTR)
+            return fail_read(path, error);
+        if (got == 0)
+            return fail_input(error, "%s: truncated at byte %" PRId64 ". Fetch or copy it again.",
+                              path, offset + done);
+        done += size_max(got, 0);
+    }
+    return true;
+}
+
+bool atomic_open(AtomicFile *file, const char *path, Error *error) {
+    *file = (AtomicFile){.descriptor = -1, .path = alloc_string(path)};
+    // Exclusive creation keeps writers apart, also on other hosts of a shared file system.
+    for (int attempt = 0; file->descriptor < 0; attempt++) {
+        free(file->partial_path);
+        file->partial_path = alloc_format("%s.%d-%d" PARTIAL_SUFFIX, path, (int)getpid(), attempt);
+        file->descriptor = open(file->partial_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (file->descriptor < 0 && errno != EEXIST) {
+            fail_write(path, error);
+            atomic_abandon(file);
+            return false;
+        }
+    }
+    return true;
+}
+
+bool atomic_write(AtomicFile *file, const void *bytes, int64_t size, Error *error) {
+    for (int64_t done = 0; done < size;) {
+        ssize_t put = write(file->descriptor, (const char *)bytes + done, (size_t)(size - done));
+        if (put < 0 && errno != EINTR)
+            return fail_write(file->path, error);
+        done += size_max(put, 0);
+    }
+    return true;
+}
+
+bool atomic_commit(AtomicFile *file, Error *error) {
+    bool ok = (fsync(file->descriptor) == 0 || fail_write(file->path, error)) &&
+              file_rename(file->partial_path, file->path, error);
+    atomic_abandon(file); // after the rename this only frees
+    return ok;
+}
+
+void atomic_abandon(AtomicFile *file) {
+    if (file->descriptor >= 0 && file->partial_path) {
+        close(file->descriptor);
+        unlink(file->partial_path);
+    }
+    free(file->path);
+    free(file->partial_path);
+    *file = (AtomicFile){.descriptor = -1};
+}
+
+bool atomic_is_partial(const char *name) {
+    return string_ends_with(name, PARTIAL_SUFFIX);
+}
+
+bool file_write(const char *path, const void *bytes, int64_t size, Error *error) {
+    AtomicFile file;
+    if (!atomic_open(&file, path, error))
+        return false;
+    if (atomic_write(&file, bytes, size, error))
+        return atomic_commit(&file, error);
+    atomic_abandon(&file);
+    return false;
+}
+
+bool file_copy(const char *from, const char *to, Error *error) {
+    Text contents = {0};
+    bool ok =
+        file_read(from, &contents, error) && file_write(to, contents.bytes, contents.length, error);
+    text_free(&contents);
+    return ok;
+}
+
+bool file_rename(const char *from, const char *to, Error *error) {
+    if (rename(from, to) != 0)
+        return fail_write(to, error);
+    char *copy = alloc_string(to);
+    int folder = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0) {
+        fsync(folder); // some file systems can't sync a folder; the rename stands all the same
+        close(folder);
+    }
+    free(copy);
+    return true;
+}
+
+bool folder_create(const char *path, Error *error) {
+    char *partial = alloc_format("%s/", path);
+    bool ok = true;
+    for (char *slash = strchr(partial + 1, '/'); ok && slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (mkdir(partial, 0777) != 0) {
+            int cause = errno == EEXIST ? ENOTDIR : errno;
+            if (!path_is_folder(partial)) {
+                errno = cause;
+                ok = fail_write(partial, error);
+            }
+        }
+        *slash = '/';
+    }
+    free(partial);
+    return ok;
+}
+
+bool folder_list(const char *path, StringList *names, Error *error) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return fail_read(path, error);
+    for (struct dirent *entry = readdir(folder); entry; entry = readdir(folder))
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            string_list_add(names, entry->d_name);
+    closedir(folder);
+    string_list_sort(names);
+    return true;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+bool path_remove(const char *path, Error *error) {
+    if (nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT)
+        return true;
+    return fail_runtime(error, "%s: cannot remove it: %s. Check its permissions.", path,
+                        strerror(errno));
+}

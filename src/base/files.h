@@ -1,0 +1,38 @@
+// Reading files, writing them atomically, and folders.
+// Failed reads are input errors; failed writes are run-time errors.
+#pragma once
+
+#include "base/strings.h"
+
+char *path_join(const char *folder, const char *name); // the caller frees it
+bool path_is_file(const char *path);
+bool path_is_folder(const char *path);
+bool folder_has_file(const char *folder, const char *name);
+
+bool file_read(const char *path, Text *out, Error *error); // appends
+// Reads exactly `size` bytes; `path` only names the file in a message.
+bool file_read_at(int descriptor, const char *path, void *bytes, int64_t size, int64_t offset,
+                  Error *error);
+
+// A file that appears under its name only once it is whole and on disk.
+typedef struct {
+    int descriptor;
+    char *path, *partial_path;
+} AtomicFile;
+
+bool atomic_open(AtomicFile *file, const char *path, Error *error);
+bool atomic_write(AtomicFile *file, const void *bytes, int64_t size, Error *error);
+// Every opened file ends in one of these two. A failed commit abandons the file.
+bool atomic_commit(AtomicFile *file, Error *error);
+void atomic_abandon(AtomicFile *file);
+// Whether a name is that of an AtomicFile still being written, or left by a killed process.
+bool atomic_is_partial(const char *name);
+
+bool file_write(const char *path, const void *bytes, int64_t size, Error *error); // atomically
+bool file_copy(const char *from, const char *to, Error *error);                   // atomically
+bool file_rename(const char *from, const char *to, Error *error);                 // durably
+
+bool folder_create(const char *path, Error *error);                  // with its parents
+bool folder_list(const char *path, StringList *names, Error *error); // sorted
+// Removes a file, or a folder with its contents, never following a link. Absent is fine.
+bool path_remove(const char *path, Error *error);

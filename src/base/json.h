@@ -1,0 +1,23 @@
+// JSON files, on top of Jansson.
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+#include <stdint.h>
+
+// The top level must be an object. Also takes what Python writes and strict JSON forbids: a
+// byte-order mark, integers beyond 64 bits (read as reals), and NaN or Infinity (read as null).
+json_t *json_file_read(const char *path, Error *error);
+json_t *json_folder_read(const char *folder, const char *name, Error *error);
+// Indented, and atomic.
+bool json_folder_write(const char *folder, const char *name, const json_t *value, Error *error);
+
+// One line with nine digits to a number; the caller frees it.
+char *json_line(const json_t *value);
+// As json_real, but null where JSON has no such number.
+json_t *json_finite(double number);
+// A string from any bytes: invalid UTF-8 becomes U+FFFD.
+json_t *json_from_bytes(const char *bytes, int64_t length);
+// NULL unless `key` holds a string.
+const char *json_string_at(const json_t *object, const char *key);

@@ -1,0 +1,34 @@
+// The element types of tensors, and conversions between them on the host.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+// f16 occurs only in files.
+typedef enum { TYPE_F32, TYPE_BF16, TYPE_F16, TYPE_I32 } NumberType;
+
+static inline int64_t type_size(NumberType type) {
+    return type == TYPE_BF16 || type == TYPE_F16 ? 2 : 4;
+}
+
+static inline float bf16_to_float(uint16_t value) {
+    uint32_t bits = (uint32_t)value << 16;
+    float result;
+    memcpy(&result, &bits, sizeof result);
+    return result;
+}
+
+// Rounds to nearest, ties to even.
+static inline uint16_t bf16_from_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    if ((bits & 0x7FFFFFFF) > 0x7F800000)
+        return (uint16_t)(bits >> 16 | 0x40); // rounding could turn a NaN into infinity
+    return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+float f16_to_float(uint16_t value);
+const char *type_name(NumberType type); // as PyTorch spells it
+// From any floating-point type to f32 or bf16.
+void type_convert(void *to, NumberType to_type, const void *from, NumberType from_type,
+                  int64_t count);

@@ -1,0 +1,76 @@
+// A command's settings, from a YAML file and flags. settings_table.c declares each of them once.
+#pragma once
+
+#include "base/strings.h"
+
+#include <jansson.h>
+
+typedef enum {
+    COMMAND_TRAIN = 1 << 0,
+    COMMAND_DATA = 1 << 1,
+    COMMAND_EVAL = 1 << 2,
+    COMMAND_GENERATE = 1 << 3,
+} CommandId;
+
+typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
+
+// A string that wasn't given is NULL.
+typedef struct {
+    char *model_name_or_path, *model_revision, *adapter_name_or_path, *chat_template_path;
+    char *eos_token;
+    bool from_scratch;
+
+    char *dataset_name, *eval_dataset_name, *dataset_text_field, *cache_dir;
+    StringList dataset_columns; // entries of the form messages=dialogue
+    double eval_fraction;
+    int64_t max_length;
+    bool packing, assistant_only_loss, shuffle_dataset, skip_bad_records;
+    Switch completion_only_loss;
+    double max_lost_labels;
+    bool dump;
+    int64_t show_samples;
+
+    char *objective;
+
+    bool use_peft, use_rslora;
+    int64_t lora_r;
+    double lora_alpha, lora_dropout;
+    StringList lora_target_modules;
+
+    char *lr_scheduler_type;
+    double learning_rate, warmup_steps, warmup_ratio, weight_decay;
+    double adam_beta1, adam_beta2, adam_epsilon, max_grad_norm;
+    int64_t seed;
+
+    int64_t per_device_train_batch_size, per_device_eval_batch_size, gradient_accumulation_steps;
+    double num_train_epochs;
+    int64_t max_steps;
+
+    char *output_dir, *device, *logging_strategy, *eval_strategy, *save_strategy, *save_dtype;
+    double logging_steps, eval_steps, save_steps;
+    double save_interval, max_time; // seconds; 0 is never
+    int64_t save_total_limit, threads;
+    int64_t max_memory; // bytes; 0 is all that the device has
+    Switch bf16, gradient_checkpointing;
+
+    char *prompt, *system_prompt;
+    int64_t max_new_tokens, top_k;
+    double temperature, top_p;
+    Switch chat, do_sample;
+
+    bool json;
+
+    json_t *given; // the names that the file or a flag set, as an object's keys
+} Settings;
+
+void settings_defaults(Settings *settings);
+// Reads `[RUN.yaml] [--key value ...]` over the defaults.
+bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error);
+// Sets one key from its text, as a flag would.
+bool settings_set(Settings *settings, const char *key, const char *value, Error *error);
+bool settings_given(const Settings *settings, const char *key);
+// The threads to use: the setting, else OpenMP's default.
+int settings_threads(const Settings *settings);
+// The settings that `command` uses, in a form that settings_parse reads back from a file.
+json_t *settings_to_json(const Settings *settings, CommandId command);
+void settings_free(Settings *settings);

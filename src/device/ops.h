@@ -1,0 +1,205 @@
+// The operations: everything that a model or an optimiser can ask of a device.
+//
+// Unless a comment says otherwise, an operand is f32 or bf16, each independently, and may have any
+// row stride and any size from zero up. Arithmetic and sums are f32. Operands don't overlap except
+// where a comment allows it. Index tensors are dense i32. Equal operands give equal bits.
+#pragma once
+
+#include "device/tensor.h"
+
+// Between a dense tensor and host memory of its type, which must stay valid until stream_wait.
+typedef struct {
+    Tensor to;
+    const void *from;
+} UploadArgs;
+
+typedef struct {
+    void *to;
+    Tensor from;
+} DownloadArgs;
+
+typedef struct {
+    Tensor out;
+} ZeroArgs;
+
+// out = x + addend. Without an addend, a copy that converts. `out` may be either input.
+typedef struct {
+    Tensor out, x, addend;
+} AddArgs;
+
+// c[m,n] = scale * a[m,k] b[k,n] + bias[1,n] + (accumulate ? c : 0).
+// A transposed operand is stored as a[k,m] or b[n,k]; never both. `a` and `b` have one type, and
+// `c` is f32 if they are. The bias is f32 and optional.
+typedef struct {
+    Tensor c, a, b, bias;
+    bool a_transposed, b_transposed, accumulate;
+    float scale;
+} MatmulArgs;
+
+// out[i] = table[indices[i]] + (accumulate ? out[i] : 0)
+typedef struct {
+    Tensor out, table, indices;
+    bool accumulate;
+} GatherRowsArgs;
+
+// table[indices[i]] += x[i], in the order of i, except where the index is `skipped` (-1 for none).
+// The table is f32.
+typedef struct {
+    Tensor table, x, indices;
+    int32_t skipped;
+} ScatterRowsArgs;
+
+// total[1,cols] += the sum of x's rows. The total is f32.
+typedef struct {
+    Tensor total, x;
+} SumRowsArgs;
+
+// total[1,1] += the sum of x's squares. Both are dense f32.
+typedef struct {
+    Tensor total, x;
+} SumSquaresArgs;
+
+// Each run of weight.cols columns of a row is normalised by itself (a whole row, or one head):
+// y = (weight + weight_offset) * u / sqrt(mean(u^2) + epsilon) + bias, where u is x, less its mean
+// if `centred`. Weight and the optional bias are f32 [1,width].
+typedef struct {
+    Tensor x, weight, bias;
+    float epsilon, weight_offset;
+    bool centred;
+} Normalisation;
+
+typedef struct {
+    Normalisation norm;
+    Tensor out;
+} NormArgs;
+
+// d_x is set, or added to with `accumulate`; it may be d_out. The optional d_weight and d_bias are
+// f32 and added to.
+typedef struct {
+    Normalisation norm;
+    Tensor d_out, d_x, d_weight, d_bias;
+    bool accumulate;
+} NormBackwardArgs;
+
+// Rotates x[tokens, heads * head_size] in place. With h = table.cols / 2, channel j < h of each
+// head pairs with channel j + h. Row positions[token] of the f32 table holds h cosines, then h
+// sines. The inverse rotation is the backward pass.
+typedef struct {
+    Tensor x, table, positions;
+    int64_t head_size;
+    bool inverse;
+} RotateArgs;
+
+// Causal softmax(scale * q k^T) v within each sample. q and out are [tokens, heads * head_size];
+// k and v are [past + tokens, kv_heads * head_size]; all four have one type. Query head i uses
+// key head i / (heads / kv_heads). sample_starts is [samples + 1], from 0 to tokens; no sample is
+// empty or longer than `longest`. `past` > 0 needs a single sample and is for the forward pass
+// only: every query also sees those earlier rows. log_sums is dense f32 [heads, tokens]: the
+// logarithm of each softmax's denominator. Workspace may depend on `longest`, but never falls as
+// `longest` or the tokens rise, and never depends on the number of samples.
+typedef struct {
+    Tensor q, k, v, out, log_sums, sample_starts;
+    int64_t head_size, longest, past;
+    float scale;
+} AttentionArgs;
+
+// Takes the forward pass's operands and results. d_q, d_k and d_v are set. All have q's type.
+typedef struct {
+    AttentionArgs forward;
+    Tensor d_out, d_q, d_k, d_v;
+} AttentionBackwardArgs;
+
+typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_SIGMOID } Activation;
+
+// out = function(x) * factor. The factor is optional. All have one type.
+typedef struct {
+    Activation function;
+    Tensor out, x, factor;
+} ActivateArgs;
+
+// d_x and, with a factor, d_factor are set. Each may be any of the inputs. All have one type.
+typedef struct {
+    Activation function;
+    Tensor x, factor, d_out, d_x, d_factor;
+} ActivateBackwardArgs;
+
+// out = x * keep / (1 - probability) + (accumulate ? out : 0). `keep` is 0 or 1, a function of
+// the key, the row's sample key and position, and the column only. `out` may be x.
+typedef struct {
+    Tensor out, x, sample_keys, positions;
+    uint64_t key;
+    float probability;
+    bool accumulate;
+} DropoutArgs;
+
+// losses[i] = -log softmax(logits[i])[targets[i]], and if d_logits is there,
+// d_logits[i] = weights[i] * (softmax(logits[i]) - onehot(targets[i])).
+// Logits are f32 and may be overwritten; losses and weights are dense f32 [rows,1].
+typedef struct {
+    Tensor logits, targets, weights, losses, d_logits;
+} CrossEntropyArgs;
+
+// PyTorch's AdamW on dense f32 tensors of one size, with the gradient first multiplied by
+// gradient_scale. Leaves the gradient zero, and the optional bf16 `rounded` equal to the weights.
+typedef struct {
+    Tensor weights, gradient, mean, variance, rounded;
+    double learning_rate, beta1, beta2, epsilon, weight_decay, gradient_scale;
+    int64_t step; // from 1
+} AdamwArgs;
+
+typedef enum {
+    OP_UPLOAD,
+    OP_DOWNLOAD,
+    OP_ZERO,
+    OP_ADD,
+    OP_MATMUL,
+    OP_GATHER_ROWS,
+    OP_SCATTER_ROWS,
+    OP_SUM_ROWS,
+    OP_SUM_SQUARES,
+    OP_NORM,
+    OP_NORM_BACKWARD,
+    OP_ROTATE,
+    OP_ATTENTION,
+    OP_ATTENTION_BACKWARD,
+    OP_ACTIVATE,
+    OP_ACTIVATE_BACKWARD,
+    OP_DROPOUT,
+    OP_CROSS_ENTROPY,
+    OP_ADAMW,
+    OP_KINDS
+} OpKind;
+
+// A value, so that a back end can queue it.
+typedef struct {
+    OpKind kind;
+    union {
+        UploadArgs upload;
+        DownloadArgs download;
+        ZeroArgs zero;
+        AddArgs add;
+        MatmulArgs matmul;
+        GatherRowsArgs gather_rows;
+        ScatterRowsArgs scatter_rows;
+        SumRowsArgs sum_rows;
+        SumSquaresArgs sum_squares;
+        NormArgs norm;
+        NormBackwardArgs norm_backward;
+        RotateArgs rotate;
+        AttentionArgs attention;
+        AttentionBackwardArgs attention_backward;
+        ActivateArgs activate;
+        ActivateBackwardArgs activate_backward;
+        DropoutArgs dropout;
+        CrossEntropyArgs cross_entropy;
+        AdamwArgs adamw;
+    };
+} Op;
+
+// The arithmetic that an operation needs and the bytes that it must move, on any device.
+typedef struct {
+    double flops, bytes;
+} OpCost;
+
+const char *op_name(OpKind kind);
+OpCost op_cost(const Op *op);

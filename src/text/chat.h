@@ -1,0 +1,45 @@
+// A conversation as the model's own chat template writes it, and where the assistant speaks in it.
+#pragma once
+
+#include "text/tokenizer.h"
+
+#include <jansson.h>
+
+typedef struct ChatTemplate ChatTemplate; // immutable once open, so threads may share it
+
+typedef struct {
+    const json_t *messages;  // a list of objects with `role` and `content`
+    const json_t *tools;     // or NULL
+    const json_t *variables; // further names for the template, such as enable_thinking; or NULL
+    bool add_generation_prompt;
+} Chat;
+
+// The bytes of an assistant turn that are trained: all that follows the role header, up to and
+// including the end token.
+typedef struct {
+    int64_t start, end;
+    int64_t message; // its index in Chat.messages
+} TurnSpan;
+
+typedef struct {
+    Text text;
+    TurnSpan *turns;
+    int64_t turn_count, turn_capacity;
+} RenderedChat;
+
+bool chat_template_exists(const char *folder);
+// `path` is a template file or a folder with a model's template. The tokenizer supplies the special
+// tokens and must outlive the template.
+ChatTemplate *chat_template_open(const char *path, const Tokenizer *tokenizer, Error *error);
+// A plain template for a model that starts from scratch without one. Turns end in the end token.
+ChatTemplate *chat_template_open_builtin(const Tokenizer *tokenizer, Error *error);
+void chat_template_free(ChatTemplate *template);
+// Writes it where transformers and firn look for it.
+bool chat_template_save(const ChatTemplate *template, const char *folder, Error *error);
+uint64_t chat_template_fingerprint(const ChatTemplate *template);
+// The id of the token that ends an assistant turn, or -1 if the template writes none.
+int32_t chat_template_end_token(const ChatTemplate *template);
+
+// Replaces `out`. The text equals that of transformers' apply_chat_template.
+bool chat_render(const ChatTemplate *template, const Chat *chat, RenderedChat *out, Error *error);
+void rendered_chat_free(RenderedChat *rendered);

@@ -1,0 +1,45 @@
+// Text to token ids and back, as the `tokenizers` library does it from tokenizer.json.
+#pragma once
+
+#include "base/strings.h"
+
+typedef struct Tokenizer Tokenizer; // immutable once open, so threads may share it
+typedef struct Encoder Encoder;     // one thread's scratch space and word cache
+
+typedef struct {
+    int32_t *ids;
+    // For each token, the byte of the input where it starts. A token that the tokenizer itself
+    // adds starts at 0 if it leads and at the input's length if it trails.
+    int64_t *starts;
+    int64_t count, capacity;
+} Tokens;
+
+bool tokenizer_exists(const char *folder);
+// Reads tokenizer.json, and the special tokens' roles from the files beside it.
+Tokenizer *tokenizer_open(const char *folder, Error *error);
+// Ids 0 to 255 are bytes and 256 is the end token; needs no files.
+Tokenizer *tokenizer_open_bytes(void);
+void tokenizer_free(Tokenizer *tokenizer);
+// Writes the files from which transformers and firn load this tokenizer.
+bool tokenizer_save(const Tokenizer *tokenizer, const char *folder, Error *error);
+
+int64_t tokenizer_size(const Tokenizer *tokenizer); // the largest id plus one
+// Changes whenever the ids of any text could.
+uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer);
+// The text of "bos_token", "eos_token", "pad_token" or "unk_token"; NULL if there is none.
+const char *tokenizer_role_token(const Tokenizer *tokenizer, const char *role);
+// Makes another token of the vocabulary the end token. Call it before sharing the tokenizer.
+bool tokenizer_set_end_token(Tokenizer *tokenizer, const char *token, Error *error);
+// The id of a token as the vocabulary or the added tokens spell it, else -1. NULL gives -1.
+int32_t tokenizer_find(const Tokenizer *tokenizer, const char *token);
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
+// Appends a token's bytes, which may end inside a character. An unknown id appends nothing.
+void tokenizer_decode(const Tokenizer *tokenizer, int32_t id, Text *out);
+
+Encoder *encoder_create(const Tokenizer *tokenizer);
+void encoder_free(Encoder *encoder);
+// Replaces `out` with the tokens of UTF-8 text. `add_special` applies the post-processor (a BOS).
+bool encoder_encode(Encoder *encoder, const char *text, int64_t length, bool add_special,
+                    Tokens *out, Error *error);
+
+void tokens_free(Tokens *tokens);

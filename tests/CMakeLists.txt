@@ -1,0 +1,24 @@
+# Each test_*.c under this folder is one cmocka program and one CTest test.
+
+add_library(firn_cmocka INTERFACE)
+firn_require(firn_cmocka cmocka.h cmocka)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(firn_test_support STATIC ${support_sources})
+target_include_directories(firn_test_support PUBLIC .)
+target_link_libraries(firn_test_support PUBLIC firn_core firn_cmocka)
+target_compile_definitions(firn_test_support PUBLIC
+  FIRN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures"
+  FIRN_SOURCE_ROOT="${PROJECT_SOURCE_DIR}"
+  FIRN_PROGRAM="$<TARGET_FILE:firn>")
+
+file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE firn_test_support)
+  add_dependencies(${name} firn)
+  add_test(NAME ${name} COMMAND ${name})
+  # Tests run side by side, so idle threads must sleep rather than spin.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()

@@ -1,0 +1,45 @@
+// What every test needs: cmocka, a scratch folder, and running the firn command.
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/json.h"
+#include "base/strings.h"
+
+#include <sys/types.h>
+
+// A path in a folder that is removed when the test program ends; valid until then. The folder
+// also holds the caches of any firn that the test starts, which never reaches the network.
+const char *scratch_path(const char *format, ...) PRINTF_LIKE(1);
+// Writes a scratch file, with its folders, and returns its path.
+const char *scratch_file(const char *name, const char *contents);
+const char *scratch_bytes(const char *name, const void *bytes, int64_t size);
+// Copies a folder's files into a scratch folder and returns that.
+const char *scratch_copy(const char *name, const char *folder);
+
+typedef struct {
+    pid_t process;
+    int status; // the exit code, or 128 plus the signal
+    Text out, err;
+    const char *out_path, *err_path;
+} Run;
+
+// Run firn with the arguments, which are split at spaces except inside single quotes.
+Run firn_run(const char *format, ...) PRINTF_LIKE(1);
+Run firn_start(const char *format, ...) PRINTF_LIKE(1);
+void firn_wait(Run *run);
+void run_free(Run *run);
+// Expect an exit code and a phrase on stderr, and free the run.
+void expect_run(Run run, int status, const char *phrase);
+// Expects exit 0, frees the run and returns its stdout as JSON.
+json_t *expect_json(Run run);
+
+void expect_ok(bool ok, const Error *error);
+void expect_contains(const char *text, const char *phrase);
+void expect_close(double got, double wanted, double relative_tolerance);
+double number_at(const json_t *object, const char *key); // fails unless it is a number

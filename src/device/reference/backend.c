@@ -1,0 +1,13 @@
+// Puts the reference back end together.
+#include "device/reference/kernels.h"
+
+void reference_backend_open(Backend *backend) {
+    *backend = (Backend){.description = "reference: scalar kernels on one thread",
+                         .free_bytes = host_free_bytes,
+                         .allocate = host_allocate,
+                         .release = host_release};
+    reference_add_attention(backend->kernels);
+    reference_add_layers(backend->kernels);
+    reference_add_matrices(backend->kernels);
+    reference_add_training(backend->kernels);
+}

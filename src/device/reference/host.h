@@ -1,0 +1,35 @@
+// Tensors in the host's memory, as the reference and the CPU back end both keep them.
+#pragma once
+
+#include "device/backend.h"
+
+// The tensor must exist and hold something.
+static inline void *host_at(Tensor tensor, int64_t row, int64_t col) {
+    return (char *)tensor.buffer->handle + tensor.offset +
+           (row * tensor.stride + col) * type_size(tensor.type);
+}
+
+static inline double host_get(Tensor tensor, int64_t row, int64_t col) {
+    const void *element = host_at(tensor, row, col);
+    return tensor.type == TYPE_BF16 ? bf16_to_float(*(const uint16_t *)element)
+                                    : *(const float *)element;
+}
+
+static inline void host_set(Tensor tensor, int64_t row, int64_t col, double value) {
+    void *element = host_at(tensor, row, col);
+    if (tensor.type == TYPE_BF16)
+        *(uint16_t *)element = bf16_from_float((float)value);
+    else
+        *(float *)element = (float)value;
+}
+
+static inline int32_t host_index(Tensor indices, int64_t i) {
+    return *(const int32_t *)host_at(indices, 0, i);
+}
+
+bool host_allocate(void *state, Buffer *buffer, Error *error);
+void host_release(void *state, Buffer *buffer);
+// The least that the machine, the control groups and the address-space limit leave.
+int64_t host_free_bytes(const void *state);
+// What the machine and the control groups leave, as told by the /proc and /sys under `root`.
+int64_t host_free_bytes_under(const char *root);

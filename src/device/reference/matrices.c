@@ -1,0 +1,107 @@
+// Reference kernels that move, add and multiply matrices.
+#include "device/reference/kernels.h"
+
+static void upload(const KernelContext *context, const Op *op) {
+    (void)context;
+    Tensor to = op->upload.to;
+    if (tensor_count(to) > 0)
+        memcpy(host_at(to, 0, 0), op->upload.from, tensor_bytes(to));
+}
+
+static void download(const KernelContext *context, const Op *op) {
+    (void)context;
+    Tensor from = op->download.from;
+    if (tensor_count(from) > 0)
+        memcpy(op->download.to, host_at(from, 0, 0), tensor_bytes(from));
+}
+
+static void zero(const KernelContext *context, const Op *op) {
+    (void)context;
+    Tensor out = op->zero.out;
+    for (int64_t row = 0; row < out.rows && out.cols > 0; row++)
+        memset(host_at(out, row, 0), 0, out.cols * type_size(out.type));
+}
+
+static void add(const KernelContext *context, const Op *op) {
+    (void)context;
+    const AddArgs *args = &op->add;
+    for (int64_t row = 0; row < args->out.rows; row++)
+        for (int64_t col = 0; col < args->out.cols; col++) {
+            double sum = host_get(args->x, row, col);
+            if (tensor_exists(args->addend))
+                sum += host_get(args->addend, row, col);
+            host_set(args->out, row, col, sum);
+        }
+}
+
+static double product_element(const MatmulArgs *args, int64_t row, int64_t col) {
+    int64_t depth = args->a_transposed ? args->a.rows : args->a.cols;
+    double sum = 0;
+    for (int64_t k = 0; k < depth; k++)
+        sum += (args->a_transposed ? host_get(args->a, k, row) : host_get(args->a, row, k)) *
+               (args->b_transposed ? host_get(args->b, col, k) : host_get(args->b, k, col));
+    return sum;
+}
+
+static void matmul(const KernelContext *context, const Op *op) {
+    (void)context;
+    const MatmulArgs *args = &op->matmul;
+    for (int64_t row = 0; row < args->c.rows; row++)
+        for (int64_t col = 0; col < args->c.cols; col++) {
+            double sum = args->scale * product_element(args, row, col);
+            if (tensor_exists(args->bias))
+                sum += host_get(args->bias, 0, col);
+            if (args->accumulate)
+                sum += host_get(args->c, row, col);
+            host_set(args->c, row, col, sum);
+        }
+}
+
+static void gather_rows(const KernelContext *context, const Op *op) {
+    (void)context;
+    const GatherRowsArgs *args = &op->gather_rows;
+    for (int64_t row = 0; row < args->out.rows; row++) {
+        int64_t index = host_index(args->indices, row);
+        INVARIANT(index >= 0 && index < args->table.rows);
+        for (int64_t col = 0; col < args->out.cols; col++) {
+            double before = args->accumulate ? host_get(args->out, row, col) : 0;
+            host_set(args->out, row, col, before + host_get(args->table, index, col));
+        }
+    }
+}
+
+static void scatter_rows(const KernelContext *context, const Op *op) {
+    (void)context;
+    const ScatterRowsArgs *args = &op->scatter_rows;
+    for (int64_t row = 0; row < args->x.rows; row++) {
+        int64_t index = host_index(args->indices, row);
+        if (index == args->skipped)
+            continue;
+        INVARIANT(index >= 0 && index < args->table.rows);
+        for (int64_t col = 0; col < args->x.cols; col++)
+            host_set(args->table, index, col,
+                     host_get(args->table, index, col) + host_get(args->x, row, col));
+    }
+}
+
+static void sum_rows(const KernelContext *context, const Op *op) {
+    (void)context;
+    const SumRowsArgs *args = &op->sum_rows;
+    for (int64_t col = 0; col < args->x.cols; col++) {
+        double sum = host_get(args->total, 0, col);
+        for (int64_t row = 0; row < args->x.rows; row++)
+            sum += host_get(args->x, row, col);
+        host_set(args->total, 0, col, sum);
+    }
+}
+
+void reference_add_matrices(Kernel *kernels) {
+    kernels[OP_UPLOAD].run = upload;
+    kernels[OP_DOWNLOAD].run = download;
+    kernels[OP_ZERO].run = zero;
+    kernels[OP_ADD].run = add;
+    kernels[OP_MATMUL].run = matmul;
+    kernels[OP_GATHER_ROWS].run = gather_rows;
+    kernels[OP_SCATTER_ROWS].run = scatter_rows;
+    kernels[OP_SUM_ROWS].run = sum_rows;
+}

@@ -1,0 +1,65 @@
+// Reference kernels for the loss, the gradient's norm and the optimiser.
+#include "device/reference/kernels.h"
+
+#include <math.h>
+
+static void cross_entropy(const KernelContext *context, const Op *op) {
+    (void)context;
+    const CrossEntropyArgs *args = &op->cross_entropy;
+    Tensor logits = args->logits;
+    for (int64_t row = 0; row < logits.rows; row++) {
+        int64_t target = host_index(args->targets, row);
+        INVARIANT(target >= 0 && target < logits.cols);
+        double largest = -INFINITY;
+        for (int64_t col = 0; col < logits.cols; col++)
+            largest = fmax(largest, host_get(logits, row, col));
+        double sum = 0;
+        for (int64_t col = 0; col < logits.cols; col++)
+            sum += exp(host_get(logits, row, col) - largest);
+        double log_sum = largest + log(sum);
+        host_set(args->losses, 0, row, log_sum - host_get(logits, row, target));
+        for (int64_t col = 0; tensor_exists(args->d_logits) && col < logits.cols; col++) {
+            double probability = exp(host_get(logits, row, col) - log_sum);
+            host_set(args->d_logits, row, col,
+                     host_get(args->weights, 0, row) * (probability - (col == target)));
+        }
+    }
+}
+
+static void sum_squares(const KernelContext *context, const Op *op) {
+    (void)context;
+    const SumSquaresArgs *args = &op->sum_squares;
+    double sum = host_get(args->total, 0, 0);
+    for (int64_t i = 0; i < tensor_count(args->x); i++)
+        sum += host_get(args->x, 0, i) * host_get(args->x, 0, i);
+    host_set(args->total, 0, 0, sum);
+}
+
+static void adamw(const KernelContext *context, const Op *op) {
+    (void)context;
+    const AdamwArgs *args = &op->adamw;
+    double mean_correction = 1 - pow(args->beta1, (double)args->step);
+    double variance_correction = 1 - pow(args->beta2, (double)args->step);
+    for (int64_t i = 0; i < tensor_count(args->weights); i++) {
+        double gradient = host_get(args->gradient, 0, i) * args->gradient_scale;
+        double mean = args->beta1 * host_get(args->mean, 0, i) + (1 - args->beta1) * gradient;
+        double variance =
+            args->beta2 * host_get(args->variance, 0, i) + (1 - args->beta2) * gradient * gradient;
+        double direction =
+            mean / mean_correction / (sqrt(variance / variance_correction) + args->epsilon);
+        double weight = host_get(args->weights, 0, i);
+        weight -= args->learning_rate * (args->weight_decay * weight + direction);
+        host_set(args->weights, 0, i, weight);
+        host_set(args->mean, 0, i, mean);
+        host_set(args->variance, 0, i, variance);
+        host_set(args->gradient, 0, i, 0);
+        if (tensor_exists(args->rounded))
+            host_set(args->rounded, 0, i, weight);
+    }
+}
+
+void reference_add_training(Kernel *kernels) {
+    kernels[OP_CROSS_ENTROPY].run = cross_entropy;
+    kernels[OP_SUM_SQUARES].run = sum_squares;
+    kernels[OP_ADAMW].run = adamw;
+}

@@ -1,0 +1,180 @@
+// The cache's paths: blobs/ETAG holds the bytes, snapshots/COMMIT/NAME links to them,
+// refs/REVISION names a commit and .no_exist/COMMIT/NAME marks a file that the commit lacks.
+#include "formats/hub_cache.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/files.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <pwd.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+const char *hub_variable(const char *name, const char *alias) {
+    const char *value = getenv(name);
+    if ((!value || !*value) && alias)
+        value = getenv(alias);
+    return value && *value ? value : NULL;
+}
+
+static char *expand_home(const char *path) {
+    if (strcmp(path, "~") != 0 && !string_starts_with(path, "~/"))
+        return alloc_string(path);
+    const char *home = hub_variable("HOME", NULL);
+    const struct passwd *user = home ? NULL : getpwuid(getuid());
+    return alloc_format("%s%s", home ? home : user ? user->pw_dir : ".", path + 1);
+}
+
+char *hub_home_path(const char *name, const char *alias, const char *default_name) {
+    const char *chosen = hub_variable(name, alias);
+    if (chosen)
+        return expand_home(chosen);
+    const char *home = hub_variable("HF_HOME", NULL);
+    const char *caches = hub_variable("XDG_CACHE_HOME", NULL);
+    char *path =
+        home ? path_join(home, default_name)
+             : alloc_format("%s/huggingface/%s", caches ? caches : "~/.cache", default_name);
+    char *expanded = expand_home(path);
+    free(path);
+    return expanded;
+}
+
+bool hub_name_is_safe(const char *name) {
+    for (const char *at = name; *at; at++)
+        if (iscntrl((unsigned char)*at) || *at == '\\')
+            return false;
+    for (const char *part = name;; part++) {
+        size_t length = strcspn(part, "/");
+        if (length <= 2 && strspn(part, ".") >= length)
+            return false;
+        part += length;
+        if (!*part)
+            return true;
+    }
+}
+
+bool hub_commit_parse(const char *text, HubCommit *commit) {
+    size_t digits = strspn(text, "0123456789abcdef");
+    if (digits != sizeof commit->text - 1 || text[digits])
+        return false;
+    memcpy(commit->text, text, sizeof commit->text);
+    return true;
+}
+
+HubCache hub_cache_locate(const char *id) {
+    int owner = (int)strcspn(id, "/");
+    char *name = id[owner] ? alloc_format("models--%.*s--%s", owner, id, id + owner + 1)
+                           : alloc_format("models--%s", id);
+    HubCache cache = {.root = hub_home_path("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "hub")};
+    cache.folder = path_join(cache.root, name);
+    cache.locks = alloc_format("%s/.locks/%s", cache.root, name);
+    free(name);
+    return cache;
+}
+
+void hub_cache_free(HubCache *cache) {
+    free(cache->root);
+    free(cache->folder);
+    free(cache->locks);
+}
+
+static bool create_parent(const char *path, Error *error) {
+    char *copy = alloc_string(path);
+    bool ok = folder_create(dirname(copy), error);
+    free(copy);
+    return ok;
+}
+
+bool hub_cache_read_ref(const HubCache *cache, const char *revision, HubCommit *commit) {
+    if (hub_commit_parse(revision, commit))
+        return true;
+    char *path = alloc_format("%s/refs/%s", cache->folder, revision);
+    Text contents = {0};
+    Error ignored;
+    bool found = file_read(path, &contents, &ignored);
+    text_truncate(&contents, (int64_t)strcspn(text_string(&contents), "\r\n"));
+    found = found && hub_commit_parse(text_string(&contents), commit);
+    text_free(&contents);
+    free(path);
+    return found;
+}
+
+bool hub_cache_write_ref(const HubCache *cache, const char *revision, const HubCommit *commit,
+                         Error *error) {
+    HubCommit known;
+    if (hub_cache_read_ref(cache, revision, &known) && strcmp(known.text, commit->text) == 0)
+        return true;
+    char *path = alloc_format("%s/refs/%s", cache->folder, revision);
+    bool ok = create_parent(path, error) &&
+              file_write(path, commit->text, (int64_t)strlen(commit->text), error);
+    free(path);
+    return ok;
+}
+
+char *hub_cache_snapshot(const HubCache *cache, const HubCommit *commit) {
+    return alloc_format("%s/snapshots/%s", cache->folder, commit->text);
+}
+
+char *hub_cache_blob(const HubCache *cache, const char *etag) {
+    return alloc_format("%s/blobs/%s", cache->folder, etag);
+}
+
+bool hub_cache_link(const HubCache *cache, const HubCommit *commit, const char *name,
+                    const char *etag, Error *error) {
+    char *path = alloc_format("%s/snapshots/%s/%s", cache->folder, commit->text, name);
+    Text target = {0}; // relative, so that the cache can be moved
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/'))
+        text_append_string(&target, "../");
+    text_printf(&target, "../../blobs/%s", etag);
+    bool ok = create_parent(path, error);
+    if (ok && !path_is_file(path)) {
+        unlink(path); // a link whose blob was deleted
+        // Where the file system has no links, the snapshot holds the file itself.
+        char *blob = hub_cache_blob(cache, etag);
+        ok = symlink(target.bytes, path) == 0 || errno == EEXIST || file_rename(blob, path, error);
+        free(blob);
+    }
+    text_free(&target);
+    free(path);
+    return ok;
+}
+
+static char *absence_path(const HubCache *cache, const HubCommit *commit, const char *name) {
+    return alloc_format("%s/.no_exist/%s/%s", cache->folder, commit->text, name);
+}
+
+bool hub_cache_is_absent(const HubCache *cache, const HubCommit *commit, const char *name) {
+    char *path = absence_path(cache, commit, name);
+    bool marked = path_is_file(path);
+    free(path);
+    return marked;
+}
+
+void hub_cache_mark_absent(const HubCache *cache, const HubCommit *commit, const char *name) {
+    char *path = absence_path(cache, commit, name);
+    Error ignored; // a cache that can only be read is still of use
+    if (create_parent(path, &ignored))
+        file_write(path, "", 0, &ignored);
+    free(path);
+}
+
+int hub_cache_lock(const HubCache *cache, const char *etag, const char *name) {
+    char *path = alloc_format("%s/%s.lock", cache->locks, etag);
+    Error ignored;
+    int lock = create_parent(path, &ignored) ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0664) : -1;
+    free(path);
+    if (lock < 0 || flock(lock, LOCK_EX | LOCK_NB) == 0)
+        return lock;
+    if (errno == EWOULDBLOCK) {
+        console_notice("waiting for another process that is fetching %s", name);
+        if (flock(lock, LOCK_EX) == 0)
+            return lock;
+    }
+    close(lock);
+    return -1;
+}

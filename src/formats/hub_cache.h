@@ -1,0 +1,45 @@
+// One repository's part of the Hugging Face cache, laid out as huggingface_hub lays it out.
+#pragma once
+
+#include "base/error.h"
+
+typedef struct {
+    char text[41]; // forty hexadecimal digits, or empty
+} HubCommit;
+
+typedef struct {
+    char *root;   // the whole cache
+    char *folder; // models--owner--name in it
+    char *locks;
+} HubCache;
+
+// The first of the variables that is set and not empty, or NULL. `alias` may be NULL.
+const char *hub_variable(const char *name, const char *alias);
+// The path that such a variable holds, else `default_name` in HF_HOME. The caller frees it.
+char *hub_home_path(const char *name, const char *alias, const char *default_name);
+
+// Whether a name, which may have folders in it, stays inside the folder that it is joined to.
+bool hub_name_is_safe(const char *name);
+bool hub_commit_parse(const char *text, HubCommit *commit);
+
+HubCache hub_cache_locate(const char *id);
+void hub_cache_free(HubCache *cache);
+
+// The commit that a revision meant when it was last fetched.
+bool hub_cache_read_ref(const HubCache *cache, const char *revision, HubCommit *commit);
+bool hub_cache_write_ref(const HubCache *cache, const char *revision, const HubCommit *commit,
+                         Error *error);
+
+char *hub_cache_snapshot(const HubCache *cache, const HubCommit *commit); // the caller frees it
+char *hub_cache_blob(const HubCache *cache, const char *etag);            // the caller frees it
+// Gives a whole blob its name in a snapshot.
+bool hub_cache_link(const HubCache *cache, const HubCommit *commit, const char *name,
+                    const char *etag, Error *error);
+
+// Remembers which files a commit lacks, so that they are asked for only once.
+bool hub_cache_is_absent(const HubCache *cache, const HubCommit *commit, const char *name);
+void hub_cache_mark_absent(const HubCache *cache, const HubCommit *commit, const char *name);
+
+// Waits for whoever else is fetching the blob. Returns a descriptor to close afterwards, or -1
+// where the file system has no locks.
+int hub_cache_lock(const HubCache *cache, const char *etag, const char *name);

@@ -1,3 +1,121 @@
-int main(void) {
+// Picks the command, reads its settings and turns its outcome into the exit code.
+#include "cli/commands.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/json.h"
+#include "base/settings_table.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    const char *name;
+    CommandId id;
+    bool (*run)(Settings *settings, Error *error);
+    const char *summary, *example;
+} Command;
+
+static bool command_pending(Settings *settings, Error *error) {
+    (void)settings;
+    return fail_input(error, "not built yet");
+}
+
+static const Command commands[] = {
+    {"train", COMMAND_TRAIN, command_pending, "Fine-tune a model. The same command resumes.",
+     "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name chats.jsonl \\\n"
+     "    --use_peft --learning_rate 2e-4 --output_dir runs/first"},
+    {"eval", COMMAND_EVAL, command_pending, "Measure loss and perplexity on a data set.",
+     "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
+    {"generate", COMMAND_GENERATE, command_pending, "Answer or continue a prompt.",
+     "--model_name_or_path runs/first --prompt 'What is firn?'"},
+};
+
+void command_print_json(json_t *result) {
+    char *line = json_line(result);
+    puts(line);
+    free(line);
+    json_decref(result);
+}
+
+static void print_overview(FILE *out) {
+    fputs("firn trains language models.\n\nUsage: firn COMMAND [RUN.yaml] [--key value ...]\n\n",
+          out);
+    for (int64_t i = 0; i < COUNT_OF(commands); i++)
+        fprintf(out, "  %-10s%s\n", commands[i].name, commands[i].summary);
+    fputs("\n`firn COMMAND --help` lists a command's settings.\n"
+          "Exit codes: 0 done; 1 failed while running; 2 bad input, nothing was done;\n"
+          "75 stopped early with a checkpoint, run it again to go on.\n",
+          out);
+}
+
+// Without a command, the reference page of all settings.
+static int print_settings(const Command *command) {
+    Text help = {0};
+    if (command) {
+        text_printf(&help, "%s\n\nUsage: firn %s [RUN.yaml] [--key value ...]\n\n  firn %s %s\n",
+                    command->summary, command->name, command->name, command->example);
+        settings_describe(command->id, &help);
+    } else {
+        settings_reference_page(&help);
+    }
+    fputs(text_string(&help), stdout);
+    text_free(&help);
     return 0;
+}
+
+static const Command *find_command(const char *name) {
+    const Command *nearest = commands;
+    for (int64_t i = 0; i < COUNT_OF(commands); i++)
+        if (string_distance(name, commands[i].name) < string_distance(name, nearest->name))
+            nearest = &commands[i];
+    if (strcmp(name, nearest->name) == 0)
+        return nearest;
+    console_print("firn: there is no command \"%s\". Did you mean %s? See firn --help.", name,
+                  nearest->name);
+    return NULL;
+}
+
+static bool asks_for_help(const char *argument) {
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+static int run_command(const Command *command, int count, char **arguments) {
+    for (int i = 0; i < count; i++)
+        if (asks_for_help(arguments[i]))
+            return print_settings(command);
+    Settings settings;
+    Error error = {0};
+    bool ok =
+        settings_parse(&settings, count, arguments, &error) && command->run(&settings, &error);
+    settings_free(&settings);
+    if (ok && (fflush(stdout) != 0 || ferror(stdout)))
+        ok = fail_runtime(&error, "cannot write the result to stdout. Is the disk full?");
+    if (!ok)
+        console_print("firn: %s", error.message);
+    return ok ? 0 : (int)error.kind;
+}
+
+int main(int count, char **arguments) {
+    signal(SIGXFSZ, SIG_IGN); // a file-size limit then reads as a full disk
+    if (count < 2) {
+        print_overview(stderr);
+        return ERROR_INPUT;
+    }
+    if (strcmp(arguments[1], "--version") == 0) {
+        puts("firn " FIRN_VERSION);
+        return 0;
+    }
+    bool help = asks_for_help(arguments[1]) || strcmp(arguments[1], "help") == 0;
+    if (help && count == 2) {
+        print_overview(stdout);
+        return 0;
+    }
+    if (help && strcmp(arguments[2], "settings") == 0)
+        return print_settings(NULL);
+    const Command *command = find_command(arguments[help ? 2 : 1]);
+    if (!command)
+        return ERROR_INPUT;
+    return help ? print_settings(command) : run_command(command, count - 2, arguments + 2);
 }

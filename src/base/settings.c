@@ -1,0 +1,256 @@
+// Reads a run file and flags into Settings.
+#include "base/settings_table.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/files.h"
+
+#include <omp.h>
+#include <string.h>
+#include <yaml.h>
+
+typedef struct {
+    const char *key;
+    StringList values;
+    bool null;   // YAML's way to ask for the default
+    bool nested; // holds more than plain values
+} Entry;
+
+void settings_defaults(Settings *settings) {
+    *settings = (Settings){.given = json_object()};
+    for (const Setting *setting = settings_table; setting->name; setting++)
+        setting_reset(setting, settings);
+}
+
+void settings_free(Settings *settings) {
+    for (const Setting *setting = settings_table; setting->name; setting++) {
+        void *field = (char *)settings + setting->offset;
+        if (setting->kind == SETTING_STRING)
+            free(*(char **)field);
+        else if (setting->kind == SETTING_LIST)
+            string_list_free(field);
+    }
+    json_decref(settings->given);
+    *settings = (Settings){0};
+}
+
+bool settings_given(const Settings *settings, const char *key) {
+    return json_object_get(settings->given, key) != NULL;
+}
+
+int settings_threads(const Settings *settings) {
+    return settings->threads > 0 ? (int)settings->threads : omp_get_max_threads();
+}
+
+static bool apply_foreign(Settings *settings, const ForeignKey *key, const Entry *entry,
+                          Error *error) {
+    bool empty = entry->null || (entry->values.count == 0 && !entry->nested);
+    if (key->harmless && !empty &&
+        !(entry->values.count == 1 && setting_word_in(entry->values.items[0], key->harmless))) {
+        error_set(error, ERROR_INPUT,
+                  "%s: this would change the result, and firn doesn't support it", key->name);
+        if (key->remedy)
+            error_append(error, "; %s", key->remedy);
+        error_append(error, ". Remove the key");
+        if (*key->harmless)
+            error_append(error, " or give one of: %s", key->harmless);
+        error_append(error, ". The nearest setting is %s.", setting_nearest(key->name));
+        return false;
+    }
+    if (!key->harmless && !settings_given(settings, key->name))
+        console_notice("%s has no effect in firn", key->name);
+    json_object_set_new(settings->given, key->name, json_true());
+    return true;
+}
+
+static bool apply(Settings *settings, const Entry *entry, Error *error) {
+    const Setting *setting = setting_find(entry->key);
+    const ForeignKey *foreign = foreign_key_find(entry->key);
+    if (!setting && foreign)
+        return apply_foreign(settings, foreign, entry, error);
+    if (!setting)
+        return fail_input(error, "unknown setting \"%s\". Did you mean %s?", entry->key,
+                          setting_nearest(entry->key));
+    if (entry->nested)
+        return fail_input(error, "%s: it takes a plain value, not nested keys.", entry->key);
+    if (entry->null) {
+        setting_reset(setting, settings);
+        json_object_del(settings->given, setting->name);
+        return true;
+    }
+    if (!setting_assign(setting, settings, &entry->values, error)) {
+        error_context(error, "%s", entry->key);
+        return false;
+    }
+    json_object_set_new(settings->given, setting->name, json_true());
+    return true;
+}
+
+bool settings_set(Settings *settings, const char *key, const char *value, Error *error) {
+    Entry entry = {.key = key};
+    string_list_add(&entry.values, value);
+    bool ok = apply(settings, &entry, error);
+    string_list_free(&entry.values);
+    return ok;
+}
+
+static char *normal_key(const char *key, size_t length) {
+    char *normal = alloc_format("%.*s", (int)length, key);
+    for (char *dash = strchr(normal, '-'); dash; dash = strchr(dash, '-'))
+        *dash = '_';
+    return normal;
+}
+
+// NULL unless the node is a scalar that a C string can hold.
+static const char *scalar_text(const yaml_node_t *node) {
+    if (!node || node->type != YAML_SCALAR_NODE)
+        return NULL;
+    const char *text = (const char *)node->data.scalar.value;
+    return strlen(text) == node->data.scalar.length ? text : NULL;
+}
+
+static void read_value(yaml_document_t *document, const yaml_node_t *node, Entry *entry) {
+    const char *text = scalar_text(node);
+    if (text) {
+        string_list_add(&entry->values, text);
+        entry->null = node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
+                      (!*text || setting_word_in(text, "null ~") || strcmp(text, "None") == 0);
+    } else if (node->type == YAML_SEQUENCE_NODE) {
+        for (yaml_node_item_t *item = node->data.sequence.items.start;
+             item < node->data.sequence.items.top; item++) {
+            text = scalar_text(yaml_document_get_node(document, *item));
+            string_list_add(&entry->values, text ? text : "");
+            entry->nested |= !text;
+        }
+    } else {
+        entry->nested = node->type != YAML_MAPPING_NODE ||
+                        node->data.mapping.pairs.top > node->data.mapping.pairs.start;
+    }
+}
+
+static bool apply_pair(Settings *settings, yaml_document_t *document, const yaml_node_pair_t *pair,
+                       StringList *seen, Error *error) {
+    const char *written = scalar_text(yaml_document_get_node(document, pair->key));
+    if (!written)
+        return fail_input(error, "a key must be a plain name.");
+    char *key = normal_key(written, strlen(written));
+    const Setting *setting = setting_find(key);
+    const char *name = setting ? setting->name : key;
+    Entry entry = {.key = key};
+    read_value(document, yaml_document_get_node(document, pair->value), &entry);
+    bool ok = string_list_has(seen, name) ? fail_input(error, "%s is set twice. Keep one.", name)
+                                          : apply(settings, &entry, error);
+    string_list_add(seen, name);
+    string_list_free(&entry.values);
+    free(key);
+    return ok;
+}
+
+static bool apply_document(Settings *settings, const char *path, yaml_document_t *document,
+                           StringList *seen, Error *error) {
+    const yaml_node_t *root = yaml_document_get_root_node(document);
+    if (root->type == YAML_SCALAR_NODE && root->data.scalar.length == 0)
+        return true;
+    if (root->type != YAML_MAPPING_NODE)
+        return fail_input(error, "%s:%zu: not a run file. Write one `key: value` a line.", path,
+                          root->start_mark.line + 1);
+    for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
+         pair < root->data.mapping.pairs.top; pair++) {
+        if (!apply_pair(settings, document, pair, seen, error)) {
+            error_context(error, "%s:%zu", path,
+                          yaml_document_get_node(document, pair->key)->start_mark.line + 1);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool read_run_file(Settings *settings, const char *path, Error *error) {
+    enum { LARGEST_RUN_FILE = 1 << 16 }; // libyaml takes quadratic time on deep nesting
+    Text source = {0};
+    bool ok = file_read(path, &source, error);
+    if (ok && source.length > LARGEST_RUN_FILE)
+        ok = fail_input(error, "%s: too large for a run file. Data goes in --dataset_name.", path);
+    yaml_parser_t parser;
+    yaml_parser_initialize(&parser);
+    yaml_parser_set_input_string(&parser, (const unsigned char *)text_string(&source),
+                                 (size_t)source.length);
+    StringList seen = {0};
+    for (bool more = true; ok && more;) {
+        yaml_document_t document;
+        if (!yaml_parser_load(&parser, &document)) {
+            ok = fail_input(error, "%s:%zu: not valid YAML: %s. Check the indentation and quotes.",
+                            path, parser.problem_mark.line + 1,
+                            parser.problem ? parser.problem : "no memory");
+            break;
+        }
+        more = yaml_document_get_root_node(&document) != NULL;
+        ok = !more || apply_document(settings, path, &document, &seen, error);
+        yaml_document_delete(&document);
+    }
+    string_list_free(&seen);
+    yaml_parser_delete(&parser);
+    text_free(&source);
+    return ok;
+}
+
+static bool is_flag(const char *argument) {
+    return string_starts_with(argument, "--") && !memchr(argument, ' ', strcspn(argument, "="));
+}
+
+static bool is_run_file(const char *argument) {
+    return string_ends_with(argument, ".yaml") || string_ends_with(argument, ".yml");
+}
+
+// Takes the flag at arguments[*next] and its values.
+static void read_flag(int count, char *const *arguments, int *next, Entry *entry) {
+    const char *flag = arguments[(*next)++] + 2;
+    size_t length = strcspn(flag, "=");
+    entry->key = normal_key(flag, length);
+    if (flag[length] == '=') {
+        string_list_add(&entry->values, flag + length + 1);
+        return;
+    }
+    const Setting *setting = setting_find(entry->key);
+    bool truth = setting && (setting->kind == SETTING_BOOL || setting->kind == SETTING_SWITCH);
+    bool several = !setting || setting->kind == SETTING_LIST;
+    while (*next < count && !is_flag(arguments[*next]) && (several || entry->values.count == 0)) {
+        const char *value = arguments[*next];
+        if (truth ? !setting_is_truth_word(value) && (is_run_file(value) || path_is_file(value))
+                  : several && is_run_file(value))
+            break;
+        string_list_add(&entry->values, value);
+        ++*next;
+    }
+    if (entry->values.count == 0 && (truth || !setting))
+        string_list_add(&entry->values, "true");
+}
+
+bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error) {
+    settings_defaults(settings);
+    Entry *flags = alloc_zeroed(count, sizeof *flags);
+    int flag_count = 0;
+    const char *run_file = NULL;
+    bool ok = true;
+    for (int next = 0; ok && next < count;) {
+        if (is_flag(arguments[next]))
+            read_flag(count, arguments, &next, &flags[flag_count++]);
+        else if (run_file || arguments[next][0] == '-')
+            ok = fail_input(error,
+                            "\"%s\" belongs to no flag. Write --key value, and quote a value "
+                            "that has spaces.",
+                            arguments[next]);
+        else
+            run_file = arguments[next++];
+    }
+    ok = ok && (!run_file || read_run_file(settings, run_file, error));
+    for (int i = 0; i < flag_count; i++) {
+        if (ok && flags[i].values.count == 0)
+            ok = fail_input(error, "--%s needs a value.", flags[i].key);
+        ok = ok && apply(settings, &flags[i], error);
+        free((char *)flags[i].key);
+        string_list_free(&flags[i].values);
+    }
+    free(flags);
+    return ok;
+}

@@ -1,0 +1,207 @@
+#include "base/settings_table.h"
+
+#include "base/alloc.h"
+
+#include <string.h>
+
+#define FIELD(field, type)                                                                         \
+    .name = #field, .offset = offsetof(Settings, field), .kind = SETTING_##type
+
+enum {
+    TRAIN = COMMAND_TRAIN,
+    DATA = COMMAND_DATA,
+    EVAL = COMMAND_EVAL,
+    GENERATE = COMMAND_GENERATE,
+    READERS = TRAIN | DATA | EVAL,
+    RUNNERS = TRAIN | EVAL | GENERATE,
+    ALL = TRAIN | DATA | EVAL | GENERATE,
+};
+
+const Setting settings_table[] = {
+    {FIELD(model_name_or_path, STRING), ALL, NULL, "A Hugging Face model folder or hub id.",
+     .group = "Model"},
+    {FIELD(model_revision, STRING), ALL, NULL, "The hub branch, tag or commit; else main."},
+    {FIELD(adapter_name_or_path, STRING), ALL, NULL,
+     "A PEFT LoRA adapter to apply or to train on from. Its config sets rank, alpha, dropout and "
+     "targets."},
+    {FIELD(from_scratch, BOOL), ALL, "false",
+     "Start from random weights; the folder needs only config.json.", .fixed = true},
+    {FIELD(chat_template_path, STRING), ALL, NULL,
+     "A Jinja file, or another model's folder, whose chat template replaces the model's own."},
+    {FIELD(eos_token, STRING), ALL, NULL, "The end token, if not the tokenizer's.", .fixed = true},
+
+    {FIELD(dataset_name, STRING), READERS, NULL, "The data: a file, a folder or a glob.",
+     .group = "Data"},
+    {FIELD(eval_dataset_name, STRING), READERS, NULL, "Held-out data."},
+    {FIELD(eval_fraction, NUMBER), READERS, "0", "The share of dataset_name to hold out instead.",
+     .high = 0.99, .fixed = true},
+    {FIELD(dataset_text_field, STRING), READERS, "text", "The column of plain-text records.",
+     .fixed = true},
+    {FIELD(dataset_columns, LIST), READERS, NULL,
+     "Other column names, as firn's name=yours: prompt=question,completion=answer.", .fixed = true},
+    {FIELD(max_length, INTEGER), READERS, "1024", "Longer samples are cut to this many tokens.",
+     .low = 2, .high = 1 << 24, .fixed = true},
+    {FIELD(packing, BOOL), TRAIN | DATA, "false",
+     "Count a batch in rows of up to max_length tokens instead of samples.", .fixed = true},
+    {FIELD(assistant_only_loss, BOOL), READERS, "true",
+     "In chats, train only the assistant's turns.", .fixed = true},
+    {FIELD(completion_only_loss, SWITCH), READERS, "auto",
+     "In prompt and completion records, train only the completion; auto does.", .fixed = true},
+    {FIELD(shuffle_dataset, BOOL), TRAIN, "true", "A new order in each epoch; else file order.",
+     .fixed = true},
+    {FIELD(skip_bad_records, BOOL), READERS, "false",
+     "Count and skip records that can't be read, instead of refusing the file."},
+    {FIELD(max_lost_labels, NUMBER), READERS, "0.5",
+     "Refuse data that loses a larger share of its label tokens to max_length.", .high = 1},
+    {FIELD(cache_dir, STRING), READERS, NULL,
+     "Where tokenised data is kept; else $FIRN_CACHE, $XDG_CACHE_HOME/firn or ~/.cache/firn."},
+    {FIELD(dump, BOOL), DATA, "false", "Print each sample's input_ids and labels as a JSON line."},
+    {FIELD(show_samples, INTEGER), DATA, "3", "Samples to show with their trained tokens marked.",
+     .high = 1e6},
+
+    {FIELD(objective, STRING), TRAIN | DATA, "sft", "What to train for.", .choices = "sft",
+     .fixed = true, .group = "Objective"},
+
+    {FIELD(use_peft, BOOL), TRAIN, "false", "Train a LoRA adapter instead of all weights.",
+     .fixed = true, .group = "LoRA"},
+    {FIELD(lora_r, INTEGER), TRAIN, "16", "The adapter's rank.", .low = 1, .high = 4096,
+     .fixed = true},
+    {FIELD(lora_alpha, NUMBER), TRAIN, "32", "The adapter is scaled by lora_alpha / lora_r.",
+     .low = 1e-6, .high = 1e6, .fixed = true},
+    {FIELD(lora_dropout, NUMBER), TRAIN, "0.05", "Dropout on the adapter's input.", .high = 0.99,
+     .fixed = true},
+    {FIELD(lora_target_modules, LIST), TRAIN, NULL,
+     "Ends of module names, or all-linear; else q_proj and v_proj (GPT-2: c_attn), as in PEFT.",
+     .fixed = true},
+    {FIELD(use_rslora, BOOL), TRAIN, "false", "Scale by lora_alpha / sqrt(lora_r) instead.",
+     .fixed = true},
+
+    {FIELD(learning_rate, NUMBER), TRAIN, "2e-5", "AdamW's peak rate.", .high = 1e300,
+     .fixed = true, .group = "Optimiser"},
+    {FIELD(lr_scheduler_type, STRING), TRAIN, "linear",
+     "How the rate changes; constant has no warm-up.",
+     .choices = "linear cosine constant constant_with_warmup", .fixed = true},
+    {FIELD(warmup_steps, NUMBER), TRAIN, "0", "Steps of warm-up; below 1, a share of all steps.",
+     .high = 1e12, .fixed = true},
+    {FIELD(warmup_ratio, NUMBER), TRAIN, "0", "Warm-up as a share, if warmup_steps is 0.",
+     .high = 1, .fixed = true},
+    {FIELD(weight_decay, NUMBER), TRAIN, "0", "Decoupled decay; skips biases and norm weights.",
+     .high = 1e6, .fixed = true},
+    {FIELD(adam_beta1, NUMBER), TRAIN, "0.9", "Decay of the gradient's mean.", .high = 0.999999999,
+     .fixed = true},
+    {FIELD(adam_beta2, NUMBER), TRAIN, "0.999", "Decay of its mean square.", .high = 0.999999999,
+     .fixed = true},
+    {FIELD(adam_epsilon, NUMBER), TRAIN, "1e-8", "Added to the update's denominator.", .low = 1e-30,
+     .high = 1e6, .fixed = true},
+    {FIELD(max_grad_norm, NUMBER), TRAIN, "1", "Clip the gradient to this norm; 0 for no clipping.",
+     .high = 1e300, .fixed = true},
+    {FIELD(seed, INTEGER), ALL, "42", "Seeds order, dropout, initial weights and sampling.",
+     .high = 1e17, .fixed = true},
+
+    {FIELD(per_device_train_batch_size, INTEGER), TRAIN | DATA, "8",
+     "Samples, or packed rows, in a micro-batch.", .low = 1, .high = 1 << 20, .group = "Batch"},
+    {FIELD(per_device_eval_batch_size, INTEGER), TRAIN | EVAL, "8",
+     "Samples evaluated at a time. While training, at most the training batch unless it is set.",
+     .low = 1, .high = 1 << 20},
+    {FIELD(gradient_accumulation_steps, INTEGER), TRAIN, "1", "Micro-batches in a step.", .low = 1,
+     .high = 1 << 20},
+    {FIELD(num_train_epochs, NUMBER), TRAIN, "3", "Passes over the data.", .low = 1e-9,
+     .high = 1e6},
+    {FIELD(max_steps, INTEGER), TRAIN, "-1", "If above 0, the steps to take, whatever the epochs.",
+     .low = -1, .high = 1e12},
+
+    {FIELD(output_dir, STRING), TRAIN, "trainer_output",
+     "The run's folder: result, checkpoints, settings and metrics.", .group = "Run"},
+    {FIELD(logging_steps, NUMBER), TRAIN, "10",
+     "Steps between lines of metrics.jsonl; below 1, a share of all steps.", .high = 1e12},
+    {FIELD(logging_strategy, STRING), TRAIN, "steps", "Log by steps, each epoch, or only the end.",
+     .choices = "steps epoch no"},
+    {FIELD(eval_steps, NUMBER), TRAIN, "0",
+     "Steps between evaluations; below 1, a share. Held-out data is always evaluated at the end.",
+     .high = 1e12},
+    {FIELD(eval_strategy, STRING), TRAIN, "auto",
+     "When to evaluate. auto follows eval_steps; steps falls back on logging_steps.",
+     .choices = "auto steps epoch no"},
+    {FIELD(save_steps, NUMBER), TRAIN, "500", "Steps between checkpoints; below 1, a share.",
+     .high = 1e12},
+    {FIELD(save_strategy, STRING), TRAIN, "steps",
+     "When to save. With no, only save_interval, max_time and signals write checkpoints.",
+     .choices = "steps epoch no"},
+    {FIELD(save_interval, DURATION), TRAIN, "30m",
+     "The longest time without a checkpoint; 0 for no limit."},
+    {FIELD(save_total_limit, INTEGER), TRAIN, "0", "Checkpoints to keep; 0 keeps all.",
+     .high = 1e9},
+    {FIELD(save_dtype, STRING), TRAIN, "float32", "The type of the result's weights.",
+     .choices = "float32 bfloat16"},
+    {FIELD(max_time, DURATION), TRAIN, "0",
+     "Save and exit with 75 before this much time has passed: 90 (seconds), 45m, 1h30m, "
+     "38:00:00 or 1-14:00:00."},
+
+    {FIELD(device, STRING), RUNNERS, "auto", "Where to compute; reference is slow, for checking.",
+     .choices = "auto cpu reference", .group = "Machine"},
+    {FIELD(bf16, SWITCH), RUNNERS, "auto",
+     "Multiply in bfloat16; auto does where that is faster or needed to fit.", .fixed = true},
+    {FIELD(gradient_checkpointing, SWITCH), TRAIN, "auto",
+     "Recompute activations instead of keeping them; auto does where it is needed to fit."},
+    {FIELD(threads, INTEGER), ALL, "0", "CPU threads; 0 is OMP_NUM_THREADS or all cores.",
+     .high = 4096},
+    {FIELD(max_memory, BYTES), RUNNERS, "0", "A cap on tensor memory, such as 12GiB; 0 for none."},
+
+    {FIELD(prompt, STRING), GENERATE, NULL, "The text to answer or continue.",
+     .group = "Generation"},
+    {FIELD(system_prompt, STRING), GENERATE, NULL, "A system message before the prompt."},
+    {FIELD(chat, SWITCH), GENERATE, "auto",
+     "Send the prompt as a user's turn; auto does if there is a chat template."},
+    {FIELD(max_new_tokens, INTEGER), GENERATE, "128", "The most tokens to write.", .low = 1,
+     .high = 1 << 24},
+    {FIELD(do_sample, SWITCH), GENERATE, "auto",
+     "Sample instead of taking the likeliest token; auto does once temperature, top_k or top_p is "
+     "set."},
+    {FIELD(temperature, NUMBER), GENERATE, "1", "Divides the logits; 0 is greedy.", .high = 1e6},
+    {FIELD(top_k, INTEGER), GENERATE, "0", "Sample among this many tokens; 0 for all.",
+     .high = 1e9},
+    {FIELD(top_p, NUMBER), GENERATE, "1", "Sample among the likeliest tokens that sum to this.",
+     .high = 1},
+
+    {FIELD(json, BOOL), ALL, "false", "Print the result as one JSON object.", .group = "Output"},
+    {0},
+};
+
+const Setting *setting_find(const char *name) {
+    static const char *const aliases[][2] = {{"max_seq_len", "max_length"},
+                                             {"max_seq_length", "max_length"},
+                                             {"evaluation_strategy", "eval_strategy"}};
+    for (int64_t i = 0; i < COUNT_OF(aliases); i++)
+        if (strcmp(name, aliases[i][0]) == 0)
+            name = aliases[i][1];
+    for (const Setting *setting = settings_table; setting->name; setting++)
+        if (strcmp(name, setting->name) == 0)
+            return setting;
+    return NULL;
+}
+
+static bool has_initials(const char *name, const char *initials) {
+    for (; name && *name == *initials; initials++) {
+        name = strchr(name, '_');
+        name += name != NULL;
+    }
+    return !name && !*initials;
+}
+
+const char *setting_nearest(const char *name) {
+    const char *nearest = NULL;
+    int64_t lowest = INT64_MAX;
+    for (const Setting *setting = settings_table; setting->name; setting++) {
+        // Short forms (epochs, lr) are as common as slips of the finger.
+        int64_t distance = 100 * string_distance(name, setting->name);
+        if (strlen(name) > 3 && strstr(setting->name, name))
+            distance = size_min(distance, 150);
+        if (has_initials(setting->name, name))
+            distance = size_min(distance, setting->kind == SETTING_NUMBER ? 150 : 151);
+        if (distance < lowest) {
+            lowest = distance;
+            nearest = setting->name;
+        }
+    }
+    return nearest;
+}

@@ -1,0 +1,57 @@
+// The declarations behind Settings: they drive parsing, checks, --help and the reference page.
+#pragma once
+
+#include "base/settings.h"
+
+#include <stddef.h>
+
+typedef enum {
+    SETTING_BOOL,
+    SETTING_SWITCH,
+    SETTING_INTEGER,
+    SETTING_NUMBER,
+    SETTING_DURATION,
+    SETTING_BYTES,
+    SETTING_STRING,
+    SETTING_LIST,
+} SettingKind;
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    SettingKind kind;
+    unsigned commands;   // the CommandIds that use it
+    const char *initial; // as a user would type it; NULL for none
+    const char *help;
+    const char *choices; // separated by spaces; NULL for any
+    double low, high;    // inclusive; checked where high isn't 0
+    bool fixed;          // a run can't go on with another value
+    const char *group;   // set on a group's first setting
+} Setting;
+
+// A key of transformers, TRL or PEFT that firn has no setting for.
+typedef struct {
+    const char *name;
+    // The values, separated by spaces, at which it asks for what firn does anyway. NULL if it
+    // can't change the result, so that any value is fine.
+    const char *harmless;
+    const char *remedy; // for other values; may be NULL
+} ForeignKey;
+
+// Both end with a NULL name.
+extern const Setting settings_table[];
+extern const ForeignKey foreign_keys[];
+
+const Setting *setting_find(const char *name); // also by its other names
+const ForeignKey *foreign_key_find(const char *name);
+const char *setting_nearest(const char *name);
+
+bool setting_assign(const Setting *setting, Settings *settings, const StringList *values,
+                    Error *error);
+void setting_reset(const Setting *setting, Settings *settings);
+// Whether `word` is among the space-separated `words`, in any letter case.
+bool setting_word_in(const char *word, const char *words);
+bool setting_is_truth_word(const char *word);
+
+void settings_describe(CommandId command, Text *out); // for --help
+void settings_reference_page(Text *out);              // Markdown

@@ -1,0 +1,246 @@
+// One setting's value: from text into its field, and from its field into JSON.
+#include "base/settings_table.h"
+
+#include "base/alloc.h"
+#include "base/json.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <string.h>
+#include <strings.h>
+
+#define TRUE_WORDS "true yes on 1"
+#define FALSE_WORDS "false no off 0"
+
+bool setting_word_in(const char *word, const char *words) {
+    for (const char *at = words; *at; at += strspn(at, " ")) {
+        size_t length = strcspn(at, " ");
+        if (strlen(word) == length && strncasecmp(word, at, length) == 0)
+            return true;
+        at += length;
+    }
+    return false;
+}
+
+bool setting_is_truth_word(const char *word) {
+    return setting_word_in(word, TRUE_WORDS " " FALSE_WORDS " auto");
+}
+
+static bool parse_number(const char *text, double *number) {
+    char *plain = alloc_string(text);
+    char *to = plain;
+    for (const char *from = text; *from; from++) // 1_000, as YAML and Python allow
+        if (*from != '_' || from == text || !isdigit((unsigned char)from[1]))
+            *to++ = *from;
+    *to = '\0';
+    char *end = NULL;
+    *number = strtod(plain, &end);
+    bool ok = end != plain && !*end && isfinite(*number);
+    free(plain);
+    return ok;
+}
+
+// Slurm's forms: MM:SS, HH:MM:SS, D-HH, D-HH:MM and D-HH:MM:SS.
+static bool parse_clock(const char *text, double *seconds) {
+    double fields[4] = {0};
+    int count = 0;
+    bool has_days = false;
+    for (char *end = NULL;; text = end + 1) {
+        if (count == 3 + has_days || !isdigit((unsigned char)*text))
+            return false;
+        fields[count++] = (double)strtoll(text, &end, 10);
+        if (!*end)
+            break;
+        if (*end == '-' && count == 1)
+            has_days = true;
+        else if (*end != ':')
+            return false;
+    }
+    static const double units[] = {86400, 3600, 60, 1};
+    *seconds = 0;
+    for (int i = 0; i < count; i++)
+        *seconds += fields[i] * units[has_days ? i : 4 - count + i];
+    return true;
+}
+
+typedef struct {
+    const char *names;
+    double size;
+} Unit;
+
+// A sum such as 1h30m; a lone number counts in ones.
+static bool parse_units(const char *text, const Unit *units, double *total) {
+    if (parse_number(text, total))
+        return *total >= 0;
+    *total = 0;
+    do {
+        char *end = NULL;
+        double amount = strtod(text, &end);
+        if (end == text || !(amount >= 0))
+            return false;
+        text = end + strspn(end, " ");
+        char name[16] = {0};
+        for (size_t i = 0; i + 1 < sizeof name && isalpha((unsigned char)*text); i++)
+            name[i] = *text++;
+        const Unit *unit = units;
+        while (unit->names && !setting_word_in(name, unit->names))
+            unit++;
+        if (!unit->names)
+            return false;
+        *total += amount * unit->size;
+    } while (*text);
+    return true;
+}
+
+static bool assign_amount(const Setting *setting, void *field, const char *text, Error *error) {
+    static const Unit times[] = {{"s sec second seconds", 1},
+                                 {"m min minute minutes", 60},
+                                 {"h hour hours", 3600},
+                                 {"d day days", 86400},
+                                 {0}};
+    static const Unit sizes[] = {
+        {"B", 1},    {"K KiB", 0x1p10}, {"M MiB", 0x1p20}, {"G GiB", 0x1p30}, {"T TiB", 0x1p40},
+        {"kB", 1e3}, {"MB", 1e6},       {"GB", 1e9},       {"TB", 1e12},      {0}};
+    double amount = 0;
+    if (setting->kind == SETTING_DURATION) {
+        if (!(parse_units(text, times, &amount) || parse_clock(text, &amount)) || amount > 1e12)
+            return fail_input(error, "\"%s\" is not a time. Write 90s, 45m, 1h30m or 38:00:00.",
+                              text);
+        *(double *)field = amount;
+    } else {
+        if (!parse_units(text, sizes, &amount) || amount > 1e18)
+            return fail_input(error, "\"%s\" is not a size. Write 800MiB or 12GiB.", text);
+        *(int64_t *)field = (int64_t)amount;
+    }
+    return true;
+}
+
+static bool assign_number(const Setting *setting, void *field, const char *text, Error *error) {
+    double number = 0;
+    bool whole = setting->kind == SETTING_INTEGER;
+    if (!parse_number(text, &number) || (whole && number != floor(number)) ||
+        number < setting->low || number > setting->high)
+        return fail_input(error, "\"%s\" won't do. Give a %snumber from %.10g to %.10g.", text,
+                          whole ? "whole " : "", setting->low, setting->high);
+    if (whole)
+        *(int64_t *)field = (int64_t)number;
+    else
+        *(double *)field = number;
+    return true;
+}
+
+static bool assign_truth(const Setting *setting, void *field, const char *text, Error *error) {
+    bool is_switch = setting->kind == SETTING_SWITCH;
+    bool on = setting_word_in(text, TRUE_WORDS);
+    bool automatic = is_switch && setting_word_in(text, "auto");
+    if (!on && !automatic && !setting_word_in(text, FALSE_WORDS))
+        return fail_input(error, "\"%s\" won't do. Give true%s.", text,
+                          is_switch ? ", false or auto" : " or false");
+    if (is_switch)
+        *(Switch *)field = automatic ? SWITCH_AUTO : on ? SWITCH_ON : SWITCH_OFF;
+    else
+        *(bool *)field = on;
+    return true;
+}
+
+static bool assign_string(const Setting *setting, char **field, const char *text, Error *error) {
+    if (setting->choices && !setting_word_in(text, setting->choices))
+        return fail_input(error, "\"%s\" is not supported. Give one of: %s.", text,
+                          setting->choices);
+    if (!*text && setting->initial)
+        return fail_input(error, "it is empty. Give a value, or leave the key out.");
+    free(*field);
+    *field = *text ? alloc_string(text) : NULL;
+    for (char *at = *field; setting->choices && at && *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    return true;
+}
+
+static void assign_list(StringList *field, const StringList *values) {
+    string_list_free(field);
+    for (int64_t i = 0; i < values->count; i++) {
+        char *copy = alloc_string(values->items[i]);
+        char *rest = NULL;
+        for (char *item = strtok_r(copy, ",", &rest); item; item = strtok_r(NULL, ",", &rest)) {
+            item += strspn(item, " ");
+            for (char *end = item + strlen(item); end > item && end[-1] == ' '; end--)
+                end[-1] = '\0';
+            if (*item)
+                string_list_add(field, item);
+        }
+        free(copy);
+    }
+}
+
+bool setting_assign(const Setting *setting, Settings *settings, const StringList *values,
+                    Error *error) {
+    void *field = (char *)settings + setting->offset;
+    if (setting->kind == SETTING_LIST) {
+        assign_list(field, values);
+        return true;
+    }
+    if (values->count != 1)
+        return fail_input(error, "it takes one value, not %d.", (int)values->count);
+    const char *text = values->items[0];
+    switch (setting->kind) {
+    case SETTING_BOOL:
+    case SETTING_SWITCH:
+        return assign_truth(setting, field, text, error);
+    case SETTING_INTEGER:
+    case SETTING_NUMBER:
+        return assign_number(setting, field, text, error);
+    case SETTING_DURATION:
+    case SETTING_BYTES:
+        return assign_amount(setting, field, text, error);
+    default:
+        return assign_string(setting, field, text, error);
+    }
+}
+
+void setting_reset(const Setting *setting, Settings *settings) {
+    StringList values = {0};
+    string_list_add(&values, setting->initial ? setting->initial : "");
+    Error error;
+    bool ok = setting_assign(setting, settings, &values, &error);
+    INVARIANT(ok);
+    string_list_free(&values);
+}
+
+static json_t *string_json(const char *string) {
+    return string ? json_from_bytes(string, (int64_t)strlen(string)) : json_null();
+}
+
+static json_t *setting_json(const Setting *setting, const void *field) {
+    switch (setting->kind) {
+    case SETTING_BOOL:
+        return json_boolean(*(const bool *)field);
+    case SETTING_SWITCH:
+        return *(const Switch *)field == SWITCH_AUTO
+                   ? json_string("auto")
+                   : json_boolean(*(const Switch *)field == SWITCH_ON);
+    case SETTING_INTEGER:
+    case SETTING_BYTES:
+        return json_integer(*(const int64_t *)field);
+    case SETTING_NUMBER:
+    case SETTING_DURATION:
+        return json_real(*(const double *)field);
+    case SETTING_STRING:
+        return string_json(*(char *const *)field);
+    default:
+        break;
+    }
+    const StringList *list = field;
+    json_t *array = json_array();
+    for (int64_t i = 0; i < list->count; i++)
+        json_array_append_new(array, string_json(list->items[i]));
+    return array;
+}
+
+json_t *settings_to_json(const Settings *settings, CommandId command) {
+    json_t *object = json_object();
+    for (const Setting *setting = settings_table; setting->name; setting++)
+        if ((setting->commands & command) && setting->offset != offsetof(Settings, json))
+            json_object_set_new(object, setting->name,
+                                setting_json(setting, (const char *)settings + setting->offset));
+    return object;
+}

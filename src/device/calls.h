@@ -1,0 +1,80 @@
+// One call an operation, to put it on a stream. ops.h says what each does.
+#pragma once
+
+#include "device/device.h"
+
+static inline void op_upload(Stream *stream, UploadArgs args) {
+    stream_run(stream, &(Op){OP_UPLOAD, .upload = args});
+}
+
+static inline void op_download(Stream *stream, DownloadArgs args) {
+    stream_run(stream, &(Op){OP_DOWNLOAD, .download = args});
+}
+
+static inline void op_zero(Stream *stream, ZeroArgs args) {
+    stream_run(stream, &(Op){OP_ZERO, .zero = args});
+}
+
+static inline void op_add(Stream *stream, AddArgs args) {
+    stream_run(stream, &(Op){OP_ADD, .add = args});
+}
+
+static inline void op_matmul(Stream *stream, MatmulArgs args) {
+    stream_run(stream, &(Op){OP_MATMUL, .matmul = args});
+}
+
+static inline void op_gather_rows(Stream *stream, GatherRowsArgs args) {
+    stream_run(stream, &(Op){OP_GATHER_ROWS, .gather_rows = args});
+}
+
+static inline void op_scatter_rows(Stream *stream, ScatterRowsArgs args) {
+    stream_run(stream, &(Op){OP_SCATTER_ROWS, .scatter_rows = args});
+}
+
+static inline void op_sum_rows(Stream *stream, SumRowsArgs args) {
+    stream_run(stream, &(Op){OP_SUM_ROWS, .sum_rows = args});
+}
+
+static inline void op_sum_squares(Stream *stream, SumSquaresArgs args) {
+    stream_run(stream, &(Op){OP_SUM_SQUARES, .sum_squares = args});
+}
+
+static inline void op_norm(Stream *stream, NormArgs args) {
+    stream_run(stream, &(Op){OP_NORM, .norm = args});
+}
+
+static inline void op_norm_backward(Stream *stream, NormBackwardArgs args) {
+    stream_run(stream, &(Op){OP_NORM_BACKWARD, .norm_backward = args});
+}
+
+static inline void op_rotate(Stream *stream, RotateArgs args) {
+    stream_run(stream, &(Op){OP_ROTATE, .rotate = args});
+}
+
+static inline void op_attention(Stream *stream, AttentionArgs args) {
+    stream_run(stream, &(Op){OP_ATTENTION, .attention = args});
+}
+
+static inline void op_attention_backward(Stream *stream, AttentionBackwardArgs args) {
+    stream_run(stream, &(Op){OP_ATTENTION_BACKWARD, .attention_backward = args});
+}
+
+static inline void op_activate(Stream *stream, ActivateArgs args) {
+    stream_run(stream, &(Op){OP_ACTIVATE, .activate = args});
+}
+
+static inline void op_activate_backward(Stream *stream, ActivateBackwardArgs args) {
+    stream_run(stream, &(Op){OP_ACTIVATE_BACKWARD, .activate_backward = args});
+}
+
+static inline void op_dropout(Stream *stream, DropoutArgs args) {
+    stream_run(stream, &(Op){OP_DROPOUT, .dropout = args});
+}
+
+static inline void op_cross_entropy(Stream *stream, CrossEntropyArgs args) {
+    stream_run(stream, &(Op){OP_CROSS_ENTROPY, .cross_entropy = args});
+}
+
+static inline void op_adamw(Stream *stream, AdamwArgs args) {
+    stream_run(stream, &(Op){OP_ADAMW, .adamw = args});
+}

@@ -1,0 +1,98 @@
+// Each operation's name and cost.
+#include "device/ops.h"
+
+const char *op_name(OpKind kind) {
+    static const char *const names[OP_KINDS] = {
+        [OP_UPLOAD] = "upload",
+        [OP_DOWNLOAD] = "download",
+        [OP_ZERO] = "zero",
+        [OP_ADD] = "add",
+        [OP_MATMUL] = "matmul",
+        [OP_GATHER_ROWS] = "gather_rows",
+        [OP_SCATTER_ROWS] = "scatter_rows",
+        [OP_SUM_ROWS] = "sum_rows",
+        [OP_SUM_SQUARES] = "sum_squares",
+        [OP_NORM] = "norm",
+        [OP_NORM_BACKWARD] = "norm_backward",
+        [OP_ROTATE] = "rotate",
+        [OP_ATTENTION] = "attention",
+        [OP_ATTENTION_BACKWARD] = "attention_backward",
+        [OP_ACTIVATE] = "activate",
+        [OP_ACTIVATE_BACKWARD] = "activate_backward",
+        [OP_DROPOUT] = "dropout",
+        [OP_CROSS_ENTROPY] = "cross_entropy",
+        [OP_ADAMW] = "adamw",
+    };
+    return names[kind];
+}
+
+static double bytes(Tensor tensor) {
+    return (double)tensor_bytes(tensor);
+}
+
+// Work that is bound by memory: its arithmetic isn't counted.
+static OpCost traffic(double total) {
+    return (OpCost){.bytes = total};
+}
+
+static OpCost matmul_cost(const MatmulArgs *args) {
+    double depth = (double)(args->a_transposed ? args->a.rows : args->a.cols);
+    return (OpCost){2 * (double)tensor_count(args->c) * depth,
+                    bytes(args->a) + bytes(args->b) + bytes(args->c) * (1 + args->accumulate)};
+}
+
+// Takes every sample to be the longest, since the boundaries are on the device.
+static OpCost attention_cost(const AttentionArgs *args, double products, double passes) {
+    double keys = (double)args->past + (double)(args->longest + 1) / 2;
+    return (OpCost){2 * products * (double)tensor_count(args->q) * keys,
+                    passes * 2 * (bytes(args->q) + bytes(args->k))};
+}
+
+OpCost op_cost(const Op *op) {
+    switch (op->kind) {
+    case OP_UPLOAD:
+        return traffic(bytes(op->upload.to));
+    case OP_DOWNLOAD:
+        return traffic(bytes(op->download.from));
+    case OP_ZERO:
+        return traffic(bytes(op->zero.out));
+    case OP_ADD:
+        return traffic(bytes(op->add.out) + bytes(op->add.x) + bytes(op->add.addend));
+    case OP_MATMUL:
+        return matmul_cost(&op->matmul);
+    case OP_GATHER_ROWS:
+        return traffic(bytes(op->gather_rows.out) * (2 + op->gather_rows.accumulate));
+    case OP_SCATTER_ROWS:
+        return traffic(3 * bytes(op->scatter_rows.x));
+    case OP_SUM_ROWS:
+        return traffic(bytes(op->sum_rows.x));
+    case OP_SUM_SQUARES:
+        return traffic(bytes(op->sum_squares.x));
+    case OP_NORM:
+        return traffic(bytes(op->norm.norm.x) + bytes(op->norm.out));
+    case OP_NORM_BACKWARD:
+        return traffic(bytes(op->norm_backward.norm.x) + bytes(op->norm_backward.d_out) +
+                       bytes(op->norm_backward.d_x) * (1 + op->norm_backward.accumulate));
+    case OP_ROTATE:
+        return traffic(2 * bytes(op->rotate.x));
+    case OP_ATTENTION:
+        return attention_cost(&op->attention, 2, 1);
+    case OP_ATTENTION_BACKWARD:
+        return attention_cost(&op->attention_backward.forward, 5, 2);
+    case OP_ACTIVATE:
+        return traffic(2 * bytes(op->activate.x) + bytes(op->activate.factor));
+    case OP_ACTIVATE_BACKWARD:
+        return traffic(3 * bytes(op->activate_backward.x) +
+                       2 * bytes(op->activate_backward.factor));
+    case OP_DROPOUT:
+        return traffic(bytes(op->dropout.x) +
+                       bytes(op->dropout.out) * (1 + op->dropout.accumulate));
+    case OP_CROSS_ENTROPY:
+        return traffic(bytes(op->cross_entropy.logits) + bytes(op->cross_entropy.d_logits));
+    case OP_ADAMW:
+        return traffic(8 * bytes(op->adamw.weights) + bytes(op->adamw.rounded));
+    case OP_KINDS:
+        break;
+    }
+    return (OpCost){0};
+}

@@ -1,0 +1,195 @@
+#include "formats/model_config.h"
+
+#include "base/alloc.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "formats/config_reader.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+// Far above any model, and low enough that no product of sizes overflows.
+enum { MOST_LAYERS = 1 << 11, MOST_HEADS = 1 << 11, WIDEST = 1 << 20, MOST_TOKENS = 1 << 26 };
+
+static void read_activation(ModelConfig *config, ConfigReader reader, const char *key,
+                            const char *fallback) {
+    const char *name = config_string(reader, key, fallback);
+    config->gelu = strcmp(name, "gelu_new") == 0 || strcmp(name, "gelu_pytorch_tanh") == 0 ||
+                   strcmp(name, "gelu_fast") == 0;
+    if (!config->gelu && strcmp(name, "silu") != 0 && strcmp(name, "swish") != 0)
+        config_refuse(reader, "%s \"%s\" is not supported. firn has silu and gelu_new.", key, name);
+}
+
+static void read_gpt2(ModelConfig *config, ConfigReader reader) {
+    config->vocabulary = config_size(reader, "vocab_size", 50257, MOST_TOKENS);
+    config->hidden =
+        config_size(reader, config_either(reader, "n_embd", "hidden_size"), 768, WIDEST);
+    config->layers =
+        config_size(reader, config_either(reader, "n_layer", "num_hidden_layers"), 12, MOST_LAYERS);
+    config->heads = config->kv_heads =
+        config_size(reader, config_either(reader, "n_head", "num_attention_heads"), 12, MOST_HEADS);
+    config->positions = config->position_limit = config_size(
+        reader, config_either(reader, "n_positions", "max_position_embeddings"), 1024, MOST_TOKENS);
+    config->head_size = size_max(config->hidden / config->heads, 1);
+    config->mlp_width = config_size(reader, "n_inner", 4 * config->hidden, WIDEST);
+    config->norm_epsilon = config_number(reader, "layer_norm_epsilon", 1e-5);
+    config->tied_head = config_flag(reader, "tie_word_embeddings", true);
+    config->scales_attention = config_flag(reader, "scale_attn_weights", true);
+    config->scales_attention_by_layer =
+        config_flag(reader, "scale_attn_by_inverse_layer_idx", false);
+    config->has_dropout = config_number(reader, "attn_pdrop", 0.1) > 0 ||
+                          config_number(reader, "embd_pdrop", 0.1) > 0 ||
+                          config_number(reader, "resid_pdrop", 0.1) > 0;
+    read_activation(config, reader, "activation_function", "gelu_new");
+    if (config->hidden % config->heads != 0)
+        config_refuse(reader, "n_embd is not a multiple of n_head. Mend one of them.");
+    if (config_flag(reader, "add_cross_attention", false))
+        config_refuse(reader, "add_cross_attention is not supported. Use a decoder-only model.");
+}
+
+// transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters.
+static void read_rotary(ModelConfig *config, ConfigReader reader, double default_share) {
+    const char *key = config_is_set(reader, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    ConfigReader inner = {config_value(reader, key), reader.error};
+    if (inner.object && !json_is_object(inner.object))
+        config_refuse(reader, "%s is not valid. Give it an object or null.", key);
+    RotaryConfig *rotary = &config->rotary;
+    rotary->theta = config_number(inner, "rope_theta", config_number(reader, "rope_theta", 10000));
+    double share = config_number(inner, "partial_rotary_factor",
+                                 config_number(reader, "partial_rotary_factor", default_share));
+    rotary->channels = share <= 1 ? (int64_t)((double)config->head_size * share) : 0;
+    if (rotary->channels < 2 || rotary->channels % 2 != 0)
+        config_refuse(reader,
+                      "head_dim x partial_rotary_factor must be an even number of channels, "
+                      "up to head_dim. Mend one of them.");
+
+    const char *type = config_string(inner, config_either(inner, "rope_type", "type"), "default");
+    rotary->factor = 1;
+    if (strcmp(type, "linear") == 0 || strcmp(type, "llama3") == 0) {
+        rotary->scaling = strcmp(type, "linear") == 0 ? ROTARY_LINEAR : ROTARY_LLAMA3;
+        rotary->factor = config_number(inner, "factor", 0);
+        rotary->low_frequency_factor = config_number(inner, "low_freq_factor", 0);
+        rotary->high_frequency_factor = config_number(inner, "high_freq_factor", 0);
+        rotary->original_positions =
+            config_size(inner, "original_max_position_embeddings", config->positions, MOST_TOKENS);
+    } else if (strcmp(type, "default") != 0) {
+        config_refuse(reader,
+                      "%s: rope_type \"%s\" is not supported; default, linear and llama3 "
+                      "are. Use the model's variant without this scaling.",
+                      key, type);
+    }
+    if (rotary->theta == 0 || rotary->factor == 0)
+        config_refuse(reader, "%s: rope_theta and factor must be above 0.", key);
+    if (rotary->scaling == ROTARY_LLAMA3 &&
+        !(0 < rotary->low_frequency_factor &&
+          rotary->low_frequency_factor <= rotary->high_frequency_factor))
+        config_refuse(reader, "%s: llama3 needs 0 < low_freq_factor <= high_freq_factor.", key);
+}
+
+// What Llama and its descendants share. A head size of 0 means hidden_size / num_attention_heads.
+static void read_decoder(ModelConfig *config, ConfigReader reader, int64_t default_head_size) {
+    config->vocabulary = config_size(reader, "vocab_size", 0, MOST_TOKENS);
+    config->hidden = config_size(reader, "hidden_size", 0, WIDEST);
+    config->layers = config_size(reader, "num_hidden_layers", 0, MOST_LAYERS);
+    config->heads = config_size(reader, "num_attention_heads", 0, MOST_HEADS);
+    config->kv_heads = config_size(reader, "num_key_value_heads", config->heads, MOST_HEADS);
+    config->head_size =
+        config_size(reader, "head_dim",
+                    default_head_size ? default_head_size : config->hidden / config->heads, 1024);
+    config->positions = config_size(reader, "max_position_embeddings",
+                                    config->family == FAMILY_LLAMA ? 2048 : 32768, MOST_TOKENS);
+    config->norm_epsilon = config_number(reader, "rms_norm_eps", 1e-6);
+    config->tied_head = config_flag(reader, "tie_word_embeddings", false);
+    config->attention_bias = config_flag(reader, "attention_bias", false);
+    config->scales_attention = true;
+    config->has_dropout = config_number(reader, "attention_dropout", 0) > 0;
+    read_activation(config, reader, "hidden_act", "silu");
+    if (config->heads % config->kv_heads != 0)
+        config_refuse(reader, "num_attention_heads is not a multiple of num_key_value_heads. Mend "
+                              "one of them.");
+    // A window that no sample exceeds changes nothing.
+    if (config_flag(reader, "use_sliding_window", false) &&
+        !json_is_null(json_object_get(reader.object, "sliding_window")))
+        config->position_limit = config_size(reader, "sliding_window", 4096, MOST_TOKENS);
+    const json_t *pad = config_value(reader, "pad_token_id");
+    if (json_is_integer(pad)) // as an index in Python, it may count from the end
+        config->pad_token =
+            json_integer_value(pad) + (json_integer_value(pad) < 0 ? config->vocabulary : 0);
+}
+
+static void read_dense(ModelConfig *config, ConfigReader reader) {
+    read_decoder(config, reader, config->family == FAMILY_QWEN3 ? 128 : 0);
+    read_rotary(config, reader, 1);
+    config->mlp_width = config_size(reader, "intermediate_size", 0, WIDEST);
+    config->mlp_bias = config->family == FAMILY_LLAMA && config_flag(reader, "mlp_bias", false);
+}
+
+static const struct {
+    const char *model_type;
+    ModelFamily family;
+    void (*read)(ModelConfig *config, ConfigReader reader);
+} model_types[] = {
+    {"gpt2", FAMILY_GPT2, read_gpt2},
+    {"llama", FAMILY_LLAMA, read_dense},
+    {"qwen2", FAMILY_QWEN2, read_dense},
+    {"qwen3", FAMILY_QWEN3, read_dense},
+};
+
+static void read_model(ModelConfig *config, ConfigReader reader) {
+    const char *type = config_string(reader, "model_type", "");
+    Text supported = {0};
+    for (int64_t i = 0; i < COUNT_OF(model_types); i++) {
+        text_printf(&supported, "%s%s", i ? ", " : "", model_types[i].model_type);
+        if (strcmp(type, model_types[i].model_type) == 0) {
+            config->model_type = model_types[i].model_type;
+            config->family = model_types[i].family;
+            config->initializer_range = config_number(reader, "initializer_range", 0.02);
+            model_types[i].read(config, reader);
+        }
+    }
+    if (!config->model_type)
+        config_refuse(reader,
+                      "the architecture is not supported: model_type is \"%s\". Use a model "
+                      "of one of these types: %s.",
+                      type, text_string(&supported));
+    text_free(&supported);
+    if (config_is_set(reader, "quantization_config"))
+        config_refuse(reader, "quantization_config: quantised weights are not supported. Use the "
+                              "model's bf16, f16 or f32 release.");
+}
+
+bool model_config_read(ModelConfig *config, const char *folder, Error *error) {
+    *config = (ModelConfig){.pad_token = -1};
+    if (!folder_has_file(folder, "config.json"))
+        return fail_input(error,
+                          "%s has no config.json. Name a Hugging Face model's folder or hub "
+                          "id in model_name_or_path.",
+                          folder);
+    config->source = json_folder_read(folder, "config.json", error);
+    if (!config->source)
+        return false;
+    error->kind = ERROR_NONE;
+    read_model(config, (ConfigReader){config->source, error});
+    if (error->kind == ERROR_NONE)
+        return true;
+    error_context(error, "%s/config.json", folder);
+    model_config_free(config);
+    return false;
+}
+
+bool model_config_write(const ModelConfig *config, const char *dtype, const char *folder,
+                        Error *error) {
+    json_t *copy = json_deep_copy(config->source);
+    const char *key = json_object_get(copy, "torch_dtype") ? "torch_dtype" : "dtype";
+    json_object_del(copy, "dtype");
+    json_object_set_new(copy, key, json_string(dtype));
+    json_object_set_new(copy, "tie_word_embeddings", json_boolean(config->tied_head));
+    bool ok = json_folder_write(folder, "config.json", copy, error);
+    json_decref(copy);
+    return ok;
+}
+
+void model_config_free(ModelConfig *config) {
+    json_decref(config->source);
+    config->source = NULL;
+}

@@ -1,0 +1,40 @@
+// A model's config.json, as transformers 4 and 5 write it, in one vocabulary for all families.
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+#include <stdint.h>
+
+typedef enum { FAMILY_GPT2, FAMILY_LLAMA, FAMILY_QWEN2, FAMILY_QWEN3 } ModelFamily;
+
+typedef enum { ROTARY_PLAIN, ROTARY_LINEAR, ROTARY_LLAMA3 } RotaryScaling;
+
+typedef struct {
+    int64_t channels; // of each head; 0 where positions are learned instead
+    double theta;
+    RotaryScaling scaling;
+    double factor, low_frequency_factor, high_frequency_factor;
+    int64_t original_positions;
+} RotaryConfig;
+
+typedef struct {
+    ModelFamily family;
+    const char *model_type;
+    int64_t vocabulary, hidden, layers, heads, kv_heads, head_size, mlp_width;
+    int64_t positions;      // the length that the model was built for
+    int64_t position_limit; // the longest sample that firn computes correctly; 0 for any
+    int64_t pad_token;      // its embedding gets no gradient from the lookup; -1 for none
+    double norm_epsilon, initializer_range;
+    bool tied_head, attention_bias, mlp_bias, gelu;
+    bool scales_attention, scales_attention_by_layer;
+    bool has_dropout; // which firn doesn't apply
+    RotaryConfig rotary;
+    json_t *source; // the file's contents
+} ModelConfig;
+
+bool model_config_read(ModelConfig *config, const char *folder, Error *error);
+// Writes config.json with `dtype` as the weights' type.
+bool model_config_write(const ModelConfig *config, const char *dtype, const char *folder,
+                        Error *error);
+void model_config_free(ModelConfig *config);

@@ -1,0 +1,136 @@
+// Times the CPU's matrix products and attention on the shapes of SmolLM2-135M at 1,024 tokens.
+// Usage: kernels [bf16|f32] [THREADS]
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/random.h"
+#include "device/calls.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { TOKENS = 1024, HEAD_SIZE = 64, HEADS = 9, KV_HEADS = 3, ROUNDS = 15 };
+
+typedef struct {
+    const char *name;
+    int64_t rows, cols, depth;
+    bool a_transposed, b_transposed, sums; // sums: added to an f32 result
+} ProductCase;
+
+static const ProductCase products[] = {
+    {"qkv", TOKENS, 960, 576, .b_transposed = true},
+    {"gate and up", TOKENS, 3072, 576, .b_transposed = true},
+    {"down", TOKENS, 576, 1536, .b_transposed = true, .sums = true},
+    {"gate and up, input gradient", TOKENS, 576, 3072},
+    {"down, input gradient", TOKENS, 1536, 576},
+    {"gate and up, weight gradient", 3072, 576, TOKENS, .a_transposed = true, .sums = true},
+    {"down, weight gradient", 576, 1536, TOKENS, .a_transposed = true, .sums = true},
+    {"head", 256, 49152, 576, .b_transposed = true},
+    {"head, input gradient", 256, 576, 49152},
+    {"head, weight gradient", 49152, 576, 256, .a_transposed = true, .sums = true},
+    {"LoRA A", TOKENS, 16, 1536, .b_transposed = true},
+    {"LoRA B", TOKENS, 1536, 16, .b_transposed = true},
+    {"LoRA A, weight gradient", 16, 1536, TOKENS, .a_transposed = true, .sums = true},
+    {"LoRA B, weight gradient", 1536, 16, TOKENS, .a_transposed = true, .sums = true},
+    {"one token", 1, 49152, 576, .b_transposed = true},
+};
+
+static Tensor take(Device *device, NumberType type, int64_t rows, int64_t cols, bool transposed) {
+    return device_take(device, MEMORY_SCRATCH, type, transposed ? cols : rows,
+                       transposed ? rows : cols);
+}
+
+static void randomise(Stream *stream, Tensor tensor) {
+    int64_t count = tensor_count(tensor);
+    float *values = alloc_zeroed(count, sizeof *values);
+    void *converted = alloc_zeroed(count, type_size(tensor.type));
+    for (int64_t i = 0; i < count; i++)
+        values[i] = (float)random_uniform(tensor.offset, i) - 0.5F;
+    type_convert(converted, tensor.type, values, TYPE_F32, count);
+    op_upload(stream, (UploadArgs){tensor, converted});
+    stream_wait(stream, &(Error){0});
+    free(values);
+    free(converted);
+}
+
+static void report(Stream *stream, const char *name, const Op *op) {
+    double best = INFINITY;
+    for (int round = 0; round < ROUNDS; round++) {
+        double start = clock_seconds();
+        stream_run(stream, op);
+        INVARIANT(stream_wait(stream, &(Error){0}));
+        best = fmin(best, clock_seconds() - start);
+    }
+    printf("%-32s %8.3f ms %6.0f GFLOP/s\n", name, 1e3 * best, op_cost(op).flops / best / 1e9);
+}
+
+static void time_product(Device *device, NumberType type, const ProductCase *test) {
+    Op op = {OP_MATMUL,
+             .matmul = {.c = take(device, test->sums ? TYPE_F32 : type, test->rows, test->cols, 0),
+                        .a = take(device, type, test->rows, test->depth, test->a_transposed),
+                        .b = take(device, type, test->depth, test->cols, test->b_transposed),
+                        .a_transposed = test->a_transposed,
+                        .b_transposed = test->b_transposed,
+                        .accumulate = test->sums,
+                        .scale = 1}};
+    Stream *stream = device_stream(device);
+    stream_run(stream, &op);
+    INVARIANT(device_commit(device, &(Error){0}));
+    randomise(stream, op.matmul.a);
+    randomise(stream, op.matmul.b);
+    report(stream, test->name, &op);
+}
+
+static void time_attention(Device *device, NumberType type) {
+    Tensor wide[4];
+    Tensor narrow[4];
+    for (int i = 0; i < 4; i++) {
+        wide[i] = take(device, type, TOKENS, HEADS * HEAD_SIZE, false);
+        narrow[i] = take(device, type, TOKENS, KV_HEADS * HEAD_SIZE, false);
+    }
+    AttentionArgs args = {wide[0],
+                          narrow[0],
+                          narrow[1],
+                          wide[1],
+                          take(device, TYPE_F32, HEADS, TOKENS, false),
+                          take(device, TYPE_I32, 2, 1, false),
+                          HEAD_SIZE,
+                          TOKENS,
+                          0,
+                          0.125F};
+    Op forward = {OP_ATTENTION, .attention = args};
+    Op backward = {OP_ATTENTION_BACKWARD,
+                   .attention_backward = {args, wide[2], wide[3], narrow[2], narrow[3]}};
+    Stream *stream = device_stream(device);
+    stream_run(stream, &forward);
+    stream_run(stream, &backward);
+    INVARIANT(device_commit(device, &(Error){0}));
+    static const int32_t starts[] = {0, TOKENS};
+    op_upload(stream, (UploadArgs){args.sample_starts, starts});
+    for (int i = 0; i < 3; i++) {
+        randomise(stream, wide[i]);
+        randomise(stream, narrow[i]);
+    }
+    report(stream, "attention", &forward);
+    report(stream, "attention, backward", &backward);
+}
+
+int main(int count, char **arguments) {
+    NumberType type = count > 1 && strcmp(arguments[1], "f32") == 0 ? TYPE_F32 : TYPE_BF16;
+    int threads = count > 2 ? (int)size_max(strtol(arguments[2], NULL, 10), 1) : 2;
+    for (int64_t i = 0; i <= COUNT_OF(products); i++) {
+        Error error;
+        Device *device = device_open("cpu", threads, &error);
+        if (!device) {
+            console_print("%s", error.message);
+            return error.kind;
+        }
+        if (i == 0)
+            puts(device_description(device));
+        if (i < COUNT_OF(products))
+            time_product(device, type, &products[i]);
+        else
+            time_attention(device, type);
+        device_close(device);
+    }
+    return 0;
+}

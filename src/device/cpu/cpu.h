@@ -1,0 +1,75 @@
+// The state of the CPU back end, and how its kernels use threads and workspace.
+#pragma once
+
+#include "device/cpu/tiles.h"
+
+// Each level needs all that the one before it does.
+typedef enum { CPU_PORTABLE, CPU_AVX2, CPU_AVX512F, CPU_AVX512, CPU_AMX, CPU_LEVELS } CpuLevel;
+
+typedef struct Onednn Onednn;
+
+typedef struct {
+    int threads;
+    Tiles tiles;
+    Onednn *onednn;
+    bool onednn_f32, onednn_bf16; // whether it gets the large products of these operands
+} Cpu;
+
+const char *cpu_level_name(CpuLevel level);
+// The best that the processor and the operating system support.
+CpuLevel cpu_best_level(void);
+// The best level, or the lower one that FIRN_CPU_ISA names.
+bool cpu_choose_level(CpuLevel *level, Error *error);
+
+// The words that operands of a type are multiplied as.
+static inline NumberType cpu_word_type(const Cpu *cpu, NumberType type) {
+    return cpu->tiles.has_bf16 ? type : TYPE_F32;
+}
+
+typedef struct {
+    void (*run)(const void *job, int64_t task, char *room);
+    const void *job;
+    int64_t count;
+    double cycles; // a rough total, which keeps small jobs on one thread
+    char *rooms;   // optional: room_bytes for each thread
+    int64_t room_bytes;
+    bool uses_tiles;
+} CpuTasks;
+
+// Runs the tasks in any order on any thread, with denormal numbers taken as zero.
+void cpu_run(const Cpu *cpu, CpuTasks tasks);
+
+typedef void CpuRowKernel(const Op *op, int64_t first, int64_t end);
+// Runs a kernel on ranges that cover the rows, each of which has about `cols` elements of work.
+void cpu_run_rows(const KernelContext *context, const Op *op, int64_t rows, int64_t cols,
+                  CpuRowKernel *kernel);
+
+// Hands out aligned pieces of a room. Without a room it only measures.
+typedef struct {
+    char *room;
+    int64_t used;
+} CpuCarver;
+
+static inline void *cpu_carve(CpuCarver *carver, int64_t bytes) {
+    char *piece = carver->room == NULL ? NULL : carver->room + carver->used;
+    carver->used += size_round_up(bytes, 64);
+    return piece;
+}
+
+static inline Matrix cpu_carve_matrix(CpuCarver *carver, NumberType type, int64_t rows,
+                                      int64_t cols) {
+    return matrix_dense(cpu_carve(carver, rows * cols * type_size(type)), type, rows, cols);
+}
+
+Onednn *onednn_open(CpuLevel level, Error *error);
+void onednn_close(Onednn *onednn);
+const char *onednn_version(const Onednn *onednn);
+// For products with a scale of 1.
+bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error *error);
+
+void cpu_add_matmul(Kernel *kernels);
+// Each enters one compilation of vector/ in the tables.
+void vector_open_portable(Kernel *kernels, Tiles *tiles);
+void vector_open_avx2(Kernel *kernels, Tiles *tiles);
+void vector_open_avx512f(Kernel *kernels, Tiles *tiles);
+void vector_open_avx512(Kernel *kernels, Tiles *tiles);

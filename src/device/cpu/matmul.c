@@ -1,0 +1,166 @@
+// Matrix products: which go to oneDNN, and loops around the tile primitive for the others.
+//
+// A task owns a block of c and walks the whole depth, so no sum's order depends on the threads.
+#include "device/cpu/cpu.h"
+
+#include <math.h>
+
+enum {
+    BLOCK_WORDS = 384, // of depth; with BLOCK_COLS, a right operand that stays in the L2 cache
+    BLOCK_COLS = 256,
+    BLOCK_ROWS = 1032,       // where `a` is read in place
+    PACKED_BLOCK_ROWS = 264, // where it is packed
+    ROW_STEP = 12,           // what every register block divides
+    FEW_ROWS = 4,
+    DOT_COLS = 128,
+    THIN = 96, // a product with a smaller side is bound by memory, not by arithmetic
+};
+
+typedef struct {
+    const Tiles *tiles;
+    const MatmulArgs *args;
+    Matrix a, b, c;
+    NumberType type; // of the words
+    int64_t depth, depth_step;
+    bool packs_left, sums_aside;
+    int64_t block_rows, block_cols;
+} Job;
+
+typedef struct {
+    char *left, *right;
+    Matrix sums;
+} Room;
+
+static Room carve_room(CpuCarver *carver) {
+    Room room;
+    room.left = cpu_carve(carver, tile_room(PACKED_BLOCK_ROWS, BLOCK_WORDS, TYPE_F32));
+    room.right = cpu_carve(carver, tile_room(BLOCK_COLS, BLOCK_WORDS, TYPE_F32));
+    room.sums = cpu_carve_matrix(carver, TYPE_F32, BLOCK_ROWS, BLOCK_COLS + TILE_SIDE);
+    return room;
+}
+
+static int64_t room_bytes(void) {
+    CpuCarver carver = {0};
+    carve_room(&carver);
+    return carver.used;
+}
+
+static int64_t workspace(const void *state, const Op *op) {
+    (void)op;
+    return ((const Cpu *)state)->threads * room_bytes();
+}
+
+static const float *bias_from(const Job *job, int64_t col) {
+    return tensor_exists(job->args->bias) ? host_at(job->args->bias, 0, col) : NULL;
+}
+
+static void block_task(const void *data, int64_t task, char *memory) {
+    const Job *job = data;
+    const MatmulArgs *args = job->args;
+    Room room = carve_room(&(CpuCarver){.room = memory});
+    int64_t col_blocks = size_divide_up(job->c.cols, job->block_cols);
+    int64_t row = task / col_blocks * job->block_rows;
+    int64_t col = task % col_blocks * job->block_cols;
+    Matrix c = matrix_part(job->c, row, job->block_rows, col, job->block_cols);
+    Matrix sums = matrix_part(room.sums, 0, c.rows, 0, c.cols);
+    for (int64_t first = 0; first == 0 || first < job->depth; first += job->depth_step) {
+        int64_t depth = size_min(job->depth_step, job->depth - first);
+        Matrix a = args->a_transposed ? matrix_part(job->a, first, depth, row, c.rows)
+                                      : matrix_part(job->a, row, c.rows, first, depth);
+        Matrix b = args->b_transposed ? matrix_part(job->b, col, c.cols, first, depth)
+                                      : matrix_part(job->b, first, depth, col, c.cols);
+        bool direct = !job->sums_aside;
+        job->tiles->multiply(
+            &(TileProduct){.c = direct ? c : sums,
+                           .left = job->tiles->left(a, args->a_transposed, job->type, room.left),
+                           .right = job->tiles->right(b, args->b_transposed, job->type, room.right),
+                           .type = job->type,
+                           .depth = tile_words(depth, job->type),
+                           .bias = direct && first == 0 ? bias_from(job, col) : NULL,
+                           .scale = direct ? args->scale : 1,
+                           .accumulate = first > 0 || (direct && args->accumulate)});
+    }
+    if (job->sums_aside)
+        job->tiles->finish(&c, &sums, args->scale, bias_from(job, col), args->accumulate);
+}
+
+// Picks the blocks with which the busiest thread ends first. Costs are in multiplications for each
+// unit of depth: fetching and packing an element takes as long as a dozen of them.
+static void choose_blocks(Job *job, int threads) {
+    int64_t most_rows = job->packs_left ? PACKED_BLOCK_ROWS : BLOCK_ROWS;
+    int64_t fewest = size_divide_up(job->c.rows, most_rows);
+    double best = INFINITY;
+    for (int64_t cols = BLOCK_COLS; cols > 0; cols -= TILE_PANEL)
+        for (int64_t parts = fewest; parts < fewest + threads; parts++) {
+            int64_t rows = size_round_up(size_divide_up(job->c.rows, parts), ROW_STEP);
+            int64_t tasks = size_divide_up(job->c.rows, rows) * size_divide_up(job->c.cols, cols);
+            double width = (double)size_min(cols, job->c.cols);
+            double cost = (double)size_divide_up(tasks, threads) *
+                          ((double)rows * (width + (job->packs_left ? 12 : 4)) + 12 * width);
+            if (cost < best) {
+                best = cost;
+                job->block_rows = rows;
+                job->block_cols = cols;
+            }
+        }
+}
+
+// Generation: one pass over the weights, with nothing packed.
+static void dot_task(const void *data, int64_t task, char *memory) {
+    const Job *job = data;
+    Matrix c = matrix_cols(job->c, task * DOT_COLS, DOT_COLS);
+    Matrix sums = matrix_dense(memory, TYPE_F32, c.rows, c.cols);
+    job->tiles->dot_rows(sums, job->a, matrix_rows(job->b, task * DOT_COLS, c.cols));
+    job->tiles->finish(&c, &sums, job->args->scale, bias_from(job, task * DOT_COLS),
+                       job->args->accumulate);
+}
+
+static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args, int64_t depth) {
+    return (args->a.type == TYPE_BF16 ? cpu->onednn_bf16 : cpu->onednn_f32) && args->scale == 1 &&
+           size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
+}
+
+static void matmul(const KernelContext *context, const Op *op) {
+    const Cpu *cpu = context->state;
+    const MatmulArgs *args = &op->matmul;
+    Job job = {.tiles = &cpu->tiles,
+               .args = args,
+               .a = matrix_of(args->a),
+               .b = matrix_of(args->b),
+               .c = matrix_of(args->c),
+               .type = cpu_word_type(cpu, args->a.type),
+               .depth = args->a_transposed ? args->a.rows : args->a.cols};
+    if (tensor_count(args->c) == 0)
+        return;
+    if (suits_onednn(cpu, args, job.depth)) {
+        onednn_multiply(cpu->onednn, args, cpu->threads, context->error);
+        return;
+    }
+    CpuTasks tasks = {.job = &job,
+                      .cycles = (double)size_max(job.c.rows, 16) * (double)job.c.cols *
+                                (double)job.depth / 32,
+                      .rooms = matrix_of(context->workspace).data,
+                      .room_bytes = room_bytes()};
+    if (job.c.rows <= FEW_ROWS && args->b_transposed) {
+        tasks.run = dot_task;
+        tasks.count = size_divide_up(job.c.cols, DOT_COLS);
+    } else {
+        int64_t most = BLOCK_WORDS * (job.type == TYPE_BF16 ? 2 : 1);
+        int64_t steps = size_max(size_divide_up(job.depth, most), 1);
+        job.depth_step =
+            size_round_up(size_divide_up(size_max(job.depth, 1), steps), 2 * TILE_SIDE);
+        job.packs_left = args->a_transposed || job.a.type != job.type ||
+                         (job.type == TYPE_BF16 && job.depth % 2 != 0);
+        job.sums_aside = steps > 1 && job.c.type != TYPE_F32;
+        choose_blocks(&job, cpu->threads);
+        tasks.run = block_task;
+        tasks.count =
+            size_divide_up(job.c.rows, job.block_rows) * size_divide_up(job.c.cols, job.block_cols);
+        tasks.uses_tiles = true;
+    }
+    cpu_run(cpu, tasks);
+}
+
+void cpu_add_matmul(Kernel *kernels) {
+    kernels[OP_MATMUL] = (Kernel){matmul, workspace};
+}

@@ -1,0 +1,59 @@
+// The tile primitive: a product of operands that fit in one core's caches. Matrix products and
+// attention are loops around it.
+//
+// The operands are made of 32-bit words. A word is one f32, or two bf16 that are neighbours along
+// the product's depth, which is what the bf16 instructions of AVX-512 and AMX multiply.
+#pragma once
+
+#include "device/cpu/matrix.h"
+
+enum {
+    TILE_WORD = 4,   // bytes
+    TILE_SIDE = 16,  // packed operands are padded to at most this many words each way
+    TILE_PANEL = 64, // columns; every level's panels divide it
+};
+
+// A left operand is [rows][depth] words. A right operand is a series of panels, each [depth][a few
+// vectors of columns] words. A product may use only the first rows, columns or depth of either.
+typedef struct {
+    const char *data;
+    int64_t pitch, panel_pitch; // bytes
+} TileOperand;
+
+// c = scale * left right + bias + (accumulate ? c : 0)
+typedef struct {
+    Matrix c;
+    TileOperand left, right;
+    NumberType type; // of the words
+    int64_t depth;   // in words
+    const float *bias;
+    float scale;
+    bool accumulate;
+} TileProduct;
+
+typedef struct {
+    // Make an operand of `type` words from a matrix, or from its transpose, in aligned `room` of
+    // tile_room bytes. Only a bf16 matrix gives bf16 words. `left` may return the matrix itself.
+    TileOperand (*left)(Matrix source, bool transposed, NumberType type, void *room);
+    TileOperand (*right)(Matrix source, bool transposed, NumberType type, void *room);
+    void (*multiply)(const TileProduct *product);
+    // c = scale * sums + bias + (accumulate ? c : 0), for sums of at least c's size.
+    void (*finish)(const Matrix *c, const Matrix *sums, float scale, const float *bias,
+                   bool accumulate);
+    // c = a b^T with no packing, for a few rows of `a`, which are bound by reading b.
+    void (*dot_rows)(Matrix c, Matrix a, Matrix b);
+    // Optional: a thread calls these around its products.
+    void (*enter)(void);
+    void (*leave)(void);
+    bool has_bf16;
+} Tiles;
+
+static inline int64_t tile_words(int64_t depth, NumberType type) {
+    return type == TYPE_BF16 ? (depth + 1) / 2 : depth;
+}
+
+// For an operand with `side` rows (left) or columns (right). Never falls as a size rises.
+static inline int64_t tile_room(int64_t side, int64_t depth, NumberType type) {
+    return size_round_up(side, TILE_PANEL) * TILE_WORD *
+           (size_round_up(tile_words(depth, type), TILE_SIDE) + TILE_SIDE);
+}

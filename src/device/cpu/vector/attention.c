@@ -1,0 +1,214 @@
+// Attention's forward pass. A task takes a block of queries of all the heads that share a key
+// head, and walks over the keys a block at a time with a running softmax. Scores are kept in
+// base 2.
+#include "device/cpu/vector/attention.h"
+
+enum {
+    KEYS = 256,      // in a block
+    STRIP = 48,      // queries whose scores exist at once
+    TASK_ROWS = 576, // queries times heads that share one packing of the keys
+};
+
+typedef struct {
+    Heads heads;
+    int64_t block_size, windows;
+} Job;
+
+typedef struct {
+    char *keys, *values, *queries; // room for operands
+    Matrix scores, weights;        // [STRIP, KEYS]
+    Matrix sums;                   // [group * block_size, head size]: the output, not yet divided
+    float *largest, *totals;       // for each row of sums
+} Room;
+
+static Room carve_room(const Heads *heads, int64_t block_size, CpuCarver *carver) {
+    int64_t rows = heads->group * block_size;
+    int64_t padded = size_round_up(heads->size, LANES);
+    Room room;
+    room.keys = cpu_carve(carver, tile_room(KEYS, heads->size, heads->type));
+    room.values = cpu_carve(carver, tile_room(heads->size, KEYS, heads->type));
+    room.queries = cpu_carve(carver, tile_room(STRIP, heads->size, heads->type));
+    room.scores = cpu_carve_matrix(carver, TYPE_F32, STRIP, KEYS);
+    room.weights = cpu_carve_matrix(carver, heads->type, STRIP, KEYS);
+    room.sums = cpu_carve_matrix(carver, TYPE_F32, rows, padded);
+    room.largest = cpu_carve(carver, rows * type_size(TYPE_F32));
+    room.totals = cpu_carve(carver, rows * type_size(TYPE_F32));
+    return room;
+}
+
+static int64_t largest_block(const Heads *heads) {
+    return STRIP * size_max(TASK_ROWS / STRIP / size_max(heads->group, 2), 1);
+}
+
+static int64_t room_bytes(const Heads *heads) {
+    CpuCarver carver = {0};
+    carve_room(heads, largest_block(heads), &carver);
+    return carver.used;
+}
+
+static int64_t workspace(const void *state, const Op *op) {
+    const Cpu *cpu = state;
+    Heads heads = heads_of(cpu, &op->attention);
+    return cpu->threads * room_bytes(&heads);
+}
+
+static void start_rows(const Room *room, int64_t rows) {
+    memset(room->sums.data, 0, rows * room->sums.pitch);
+    for (int64_t row = 0; row < rows; row++) {
+        room->largest[row] = -INFINITY;
+        room->totals[row] = 0;
+    }
+}
+
+// Takes `rows` rows of scores into the running softmax of the rows from `first` on, and leaves
+// their weights. The first row sees `seen` of the `cols` keys, and each further row one more.
+static void update_softmax(const Room *shared, int64_t first, int64_t rows, int64_t seen,
+                           int64_t cols) {
+    const Room room = *shared;
+    int64_t size = size_round_up(cols, LANES);
+    float largest[STRIP];
+    for (int64_t row = 0; row < rows; row++) {
+        float *scores = matrix_floats(room.scores, row);
+        mask_scores(scores, size_min(seen + row, cols), size);
+        Floats running = floats_splat(room.largest[first + row]);
+        for (int64_t col = 0; col < size; col += LANES)
+            running = floats_max(running, floats_load(scores + col));
+        largest[row] = floats_largest(running);
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        const float *scores = matrix_floats(room.scores, row);
+        Row weights = row_in(room.weights, row);
+        Floats total = {0};
+        for (int64_t col = 0; col < size; col += LANES) {
+            Floats weight = floats_exp2(floats_load(scores + col) - largest[row]);
+            row_store(row_part(weights, col, LANES), 0, weight);
+            total += weight;
+        }
+        Floats kept = floats_exp2(floats_splat(room.largest[first + row] - largest[row]));
+        room.largest[first + row] = largest[row];
+        room.totals[first + row] = kept[0] * room.totals[first + row] + floats_sum(total);
+        float *sums = matrix_floats(room.sums, first + row);
+        for (int64_t col = 0; col < room.sums.cols; col += LANES)
+            floats_store(sums + col, kept * floats_load(sums + col));
+    }
+}
+
+static void finish_row(const Heads *heads, const Room *room, int64_t row, int64_t head,
+                       int64_t token) {
+    Row out = row_in(head_part(heads, heads->args->out, head, token, 1), 0);
+    const float *sums = matrix_floats(room->sums, row);
+    float inverse = 1 / room->totals[row];
+    for (int64_t col = 0; col < out.size; col += LANES)
+        row_store(out, col, inverse * floats_load(sums + col));
+    *log_sums_at(heads, head, token) = room->largest[row] * (float)M_LN2 + logf(room->totals[row]);
+}
+
+// The block's queries against the keys in `count` rows of k from `first_key` on.
+static void attend_to_keys(const Heads *heads, const Room *room, int64_t kv_head, Block block,
+                           int64_t first_key, int64_t count) {
+    const AttentionArgs *args = heads->args;
+    const Tiles *tiles = heads->tiles;
+    TileOperand keys = tiles->right(head_part(heads, args->k, kv_head, first_key, count), true,
+                                    heads->type, room->keys);
+    TileOperand values = tiles->right(head_part(heads, args->v, kv_head, first_key, count), false,
+                                      heads->type, room->values);
+    for (int64_t member = 0; member < heads->group; member++)
+        for (int64_t token = block.first; token < block.end; token += STRIP) {
+            int64_t rows = size_min(STRIP, block.end - token);
+            int64_t seen = args->past + token + 1 - first_key;
+            int64_t cols = size_min(seen + rows - 1, count);
+            if (cols <= 0)
+                continue;
+            int64_t row = member * (block.end - block.first) + token - block.first;
+            Matrix queries =
+                head_part(heads, args->q, kv_head * heads->group + member, token, rows);
+            heads_multiply(heads, matrix_part(room->scores, 0, rows, 0, size_round_up(cols, LANES)),
+                           tiles->left(queries, false, heads->type, room->queries), keys,
+                           heads->size, args->scale * LOG2_E, false);
+            update_softmax(room, row, rows, seen, cols);
+            heads_multiply(heads, matrix_rows(room->sums, row, rows), as_left(room->weights),
+                           values, cols, 1, true);
+        }
+}
+
+static void block_task(const void *data, int64_t task, char *memory) {
+    const Job *job = data;
+    const Heads *heads = &job->heads;
+    Room room = carve_room(heads, job->block_size, &(CpuCarver){.room = memory});
+    int64_t kv_head = task % heads->kv_heads;
+    // Late queries see the most keys, so they go first.
+    Window window =
+        window_open(heads->args, job->block_size, job->windows - 1 - task / heads->kv_heads);
+    for (Block block; window_next(&window, &block);) {
+        int64_t tokens = block.end - block.first;
+        int64_t end_key = heads->args->past + block.end;
+        start_rows(&room, heads->group * tokens);
+        for (int64_t key = block.sample_first; key < end_key; key += KEYS)
+            attend_to_keys(heads, &room, kv_head, block, key, size_min(KEYS, end_key - key));
+        for (int64_t row = 0; row < heads->group * tokens; row++)
+            finish_row(heads, &room, row, kv_head * heads->group + row / tokens,
+                       block.first + row % tokens);
+    }
+}
+
+static void add_weighted_rows(float *sums, const float *weights, Matrix values) {
+    enum { CHAINS = 4 }; // of additions, which hide each other's latency
+    for (int64_t col = 0; col < values.cols; col += LANES) {
+        Floats chains[CHAINS] = {floats_load(sums + col)};
+        for (int64_t row = 0; row < values.rows; row += CHAINS) {
+            UNROLLED
+            for (int i = 0; i < CHAINS; i++)
+                if (row + i < values.rows)
+                    chains[i] += weights[row + i] * row_load(row_in(values, row + i), col);
+        }
+        floats_store(sums + col, (chains[0] + chains[1]) + (chains[2] + chains[3]));
+    }
+}
+
+// Generation's one query a head: packing the keys would cost more than using them.
+static void single_query_task(const void *data, int64_t head, char *memory) {
+    const Heads *heads = &((const Job *)data)->heads;
+    const AttentionArgs *args = heads->args;
+    Room room = carve_room(heads, 1, &(CpuCarver){.room = memory});
+    room.weights = room.scores;
+    float *scores = matrix_floats(room.scores, 0);
+    start_rows(&room, 1);
+    for (int64_t key = 0; key <= args->past; key += KEYS) {
+        int64_t count = size_min(KEYS, args->past + 1 - key);
+        Matrix products = matrix_part(room.scores, 0, 1, 0, count);
+        heads->tiles->dot_rows(products, head_part(heads, args->q, head, 0, 1),
+                               head_part(heads, args->k, head / heads->group, key, count));
+        heads->tiles->finish(&products, &products, args->scale * LOG2_E, NULL, false);
+        update_softmax(&room, 0, 1, count, count);
+        add_weighted_rows(matrix_floats(room.sums, 0), scores,
+                          head_part(heads, args->v, head / heads->group, key, count));
+    }
+    finish_row(heads, &room, 0, head, 0);
+}
+
+static void attention(const KernelContext *context, const Op *op) {
+    const Cpu *cpu = context->state;
+    const AttentionArgs *args = &op->attention;
+    int64_t tokens = args->q.rows;
+    if (tensor_count(args->q) == 0)
+        return;
+    Job job = {.heads = heads_of(cpu, args)};
+    job.block_size = largest_block(&job.heads);
+    while (job.block_size > STRIP &&
+           job.heads.kv_heads * tokens < job.block_size * 4 * cpu->threads)
+        job.block_size -= STRIP;
+    job.windows = size_divide_up(tokens, job.block_size);
+    bool single = tokens == 1 && args->past > 0;
+    double products = (double)tensor_count(args->q) * (double)(args->past + args->longest);
+    cpu_run(cpu, (CpuTasks){.run = single ? single_query_task : block_task,
+                            .job = &job,
+                            .count = job.heads.kv_heads * (single ? job.heads.group : job.windows),
+                            .cycles = single ? products / 2 : products / 16,
+                            .rooms = matrix_of(context->workspace).data,
+                            .room_bytes = room_bytes(&job.heads),
+                            .uses_tiles = !single});
+}
+
+void AT_LEVEL(vector_add_attention)(Kernel *kernels) {
+    kernels[OP_ATTENTION] = (Kernel){attention, workspace};
+}

@@ -1,0 +1,94 @@
+// What the two passes of attention share. Both cut each sample into blocks from its first token
+// on, so that a sample's results don't depend on where in the batch it lies.
+#pragma once
+
+#include "device/cpu/vector/level.h"
+
+typedef struct {
+    const AttentionArgs *args;
+    const Tiles *tiles;
+    NumberType type; // of the products' words
+    int64_t size;    // of a head
+    int64_t kv_heads, group;
+} Heads;
+
+static inline Heads heads_of(const Cpu *cpu, const AttentionArgs *args) {
+    return (Heads){.args = args,
+                   .tiles = &cpu->tiles,
+                   .type = cpu_word_type(cpu, args->q.type),
+                   .size = args->head_size,
+                   .kv_heads = args->k.cols / args->head_size,
+                   .group = args->q.cols / size_max(args->k.cols, 1)};
+}
+
+// Some rows of one head.
+static inline Matrix head_part(const Heads *heads, Tensor tensor, int64_t head, int64_t row,
+                               int64_t rows) {
+    return matrix_part(matrix_of(tensor), row, rows, head * heads->size, heads->size);
+}
+
+static inline float *log_sums_at(const Heads *heads, int64_t head, int64_t token) {
+    return host_at(heads->args->log_sums, 0, head * heads->args->q.rows + token);
+}
+
+static inline void heads_multiply(const Heads *heads, Matrix c, TileOperand left, TileOperand right,
+                                  int64_t depth, float scale, bool accumulate) {
+    heads->tiles->multiply(&(TileProduct){.c = c,
+                                          .left = left,
+                                          .right = right,
+                                          .type = heads->type,
+                                          .depth = tile_words(depth, heads->type),
+                                          .scale = scale,
+                                          .accumulate = accumulate});
+}
+
+// A matrix that the kernel wrote itself, in the words' type and padded with zeros.
+static inline TileOperand as_left(Matrix matrix) {
+    return (TileOperand){.data = matrix.data, .pitch = matrix.pitch};
+}
+
+// Hides the keys from `seen` on in a row of scores, whose size is a whole number of vectors.
+ALWAYS_INLINE void mask_scores(float *scores, int64_t seen, int64_t size) {
+    for (int64_t col = size_max(seen, 0) / LANES * LANES; col < size; col += LANES)
+        floats_store(scores + col, floats_first(floats_load(scores + col), seen - col, -INFINITY));
+}
+
+// A block of a sample, in tokens of the batch.
+typedef struct {
+    int64_t first, end;
+    int64_t sample_first, sample_end;
+} Block;
+
+// Window w of the batch, its `block_size` tokens from w * block_size on, owns the blocks that start
+// in it: at most one a sample. So work is shared out without a list, and short samples go together.
+typedef struct {
+    Tensor starts;
+    int64_t block_size, first, sample;
+} Window;
+
+static inline Window window_open(const AttentionArgs *args, int64_t block_size, int64_t index) {
+    Window window = {args->sample_starts, block_size, index * block_size, 0};
+    for (int64_t end = tensor_count(window.starts) - 1; end - window.sample > 1;) {
+        int64_t middle = (window.sample + end) / 2;
+        if (host_index(window.starts, middle) <= window.first)
+            window.sample = middle;
+        else
+            end = middle;
+    }
+    return window;
+}
+
+static inline bool window_next(Window *window, Block *block) {
+    while (window->sample + 1 < tensor_count(window->starts)) {
+        int64_t start = host_index(window->starts, window->sample++);
+        int64_t end = host_index(window->starts, window->sample);
+        if (start >= window->first + window->block_size)
+            return false;
+        int64_t first =
+            start + size_round_up(size_max(window->first - start, 0), window->block_size);
+        *block = (Block){first, size_min(first + window->block_size, end), start, end};
+        if (first < end)
+            return true;
+    }
+    return false;
+}

@@ -1,0 +1,220 @@
+// Attention's backward pass, which recomputes the weights from the forward pass's log_sums.
+//
+// A pair of a block of keys and a block of queries adds to the gradients of both. Round r does the
+// pairs whose queries lie r blocks after their keys. No two of those share a block, so they run in
+// parallel without atomics, and every sum has one order whatever the threads.
+#include "device/cpu/vector/attention.h"
+
+enum { BLOCK = 128, STRIP = 64 }; // tokens; a strip's weights exist at once
+
+typedef struct {
+    Heads heads;
+    const AttentionBackwardArgs *args;
+    int64_t round;
+    // The f32 sums, a head after another. Those of k and v hold each block transposed.
+    Matrix d_q, d_k, d_v; // [heads * tokens, head size]
+    float *expected;      // [heads, tokens]: d_out . out, the weights' mean gradient
+} Job;
+
+typedef struct {
+    char *keys, *keys_transposed, *values_transposed, *left, *right; // room for operands
+    Matrix scores, d_weights;                                        // f32 [STRIP, BLOCK]
+    Matrix weights, d_scores;                                        // the same in the words' type
+} Room;
+
+static void carve_sums(Job *job, CpuCarver *carver) {
+    const Heads *heads = &job->heads;
+    int64_t rows = heads->kv_heads * heads->args->q.rows;
+    job->d_q = cpu_carve_matrix(carver, TYPE_F32, heads->group * rows, heads->size);
+    job->d_k = cpu_carve_matrix(carver, TYPE_F32, rows, heads->size);
+    job->d_v = cpu_carve_matrix(carver, TYPE_F32, rows, heads->size);
+    job->expected = cpu_carve(carver, heads->group * rows * type_size(TYPE_F32));
+}
+
+static Room carve_room(const Heads *heads, CpuCarver *carver) {
+    Room room;
+    room.keys = cpu_carve(carver, tile_room(heads->size, BLOCK, heads->type));
+    room.keys_transposed = cpu_carve(carver, tile_room(BLOCK, heads->size, heads->type));
+    room.values_transposed = cpu_carve(carver, tile_room(BLOCK, heads->size, heads->type));
+    room.left = cpu_carve(carver, size_max(tile_room(BLOCK, heads->size, TYPE_F32),
+                                           tile_room(heads->size, STRIP, heads->type)));
+    room.right = cpu_carve(carver, tile_room(BLOCK, STRIP, heads->type));
+    room.scores = cpu_carve_matrix(carver, TYPE_F32, STRIP, BLOCK);
+    room.d_weights = cpu_carve_matrix(carver, TYPE_F32, STRIP, BLOCK);
+    room.weights = cpu_carve_matrix(carver, heads->type, STRIP, BLOCK);
+    room.d_scores = cpu_carve_matrix(carver, heads->type, STRIP, BLOCK);
+    return room;
+}
+
+static int64_t room_bytes(const Heads *heads) {
+    CpuCarver carver = {0};
+    carve_room(heads, &carver);
+    return carver.used;
+}
+
+static int64_t workspace(const void *state, const Op *op) {
+    const Cpu *cpu = state;
+    Job job = {.heads = heads_of(cpu, &op->attention_backward.forward)};
+    CpuCarver carver = {0};
+    carve_sums(&job, &carver);
+    return carver.used + cpu->threads * room_bytes(&job.heads);
+}
+
+// A block of keys, ready for the products.
+typedef struct {
+    int64_t first, count;
+    TileOperand keys, keys_transposed, values_transposed;
+    Matrix d_k, d_v; // [head size, count]
+} Keys;
+
+static Keys prepare_keys(const Job *job, const Room *room, int64_t kv_head, Block block) {
+    const Heads *heads = &job->heads;
+    int64_t count = block.end - block.first;
+    int64_t row = kv_head * heads->args->q.rows + block.first;
+    Matrix k = head_part(heads, heads->args->k, kv_head, block.first, count);
+    Matrix v = head_part(heads, heads->args->v, kv_head, block.first, count);
+    Keys keys = {
+        .first = block.first,
+        .count = count,
+        .keys = heads->tiles->right(k, false, heads->type, room->keys),
+        .keys_transposed = heads->tiles->right(k, true, heads->type, room->keys_transposed),
+        .values_transposed = heads->tiles->right(v, true, heads->type, room->values_transposed),
+        .d_k = matrix_dense(matrix_floats(job->d_k, row), TYPE_F32, heads->size, count),
+        .d_v = matrix_dense(matrix_floats(job->d_v, row), TYPE_F32, heads->size, count)};
+    if (job->round == 0) {
+        memset(keys.d_k.data, 0, count * job->d_k.pitch);
+        memset(keys.d_v.data, 0, count * job->d_v.pitch);
+    }
+    return keys;
+}
+
+// From scores and d_weights to weights and d_scores. The first row sees `seen` of the `cols` keys,
+// and each further row one more.
+static void softmax_backward(const Room *shared, const float *log_sums, const float *expected,
+                             int64_t rows, int64_t seen, int64_t cols) {
+    const Room room = *shared;
+    int64_t size = size_round_up(cols, LANES);
+    for (int64_t row = 0; row < rows; row++) {
+        float *scores = matrix_floats(room.scores, row);
+        const float *d_weights = matrix_floats(room.d_weights, row);
+        Row weights = row_in(room.weights, row);
+        Row d_scores = {row_in(room.d_scores, row).data, weights.type, weights.size};
+        float log_sum = log_sums[row] * LOG2_E;
+        float mean = expected[row];
+        mask_scores(scores, size_min(seen + row, cols), size);
+        for (int64_t col = 0; col < size; col += LANES) {
+            Floats weight = floats_exp2(floats_load(scores + col) - log_sum);
+            row_store(row_part(weights, col, LANES), 0, weight);
+            row_store(row_part(d_scores, col, LANES), 0,
+                      weight * (floats_load(d_weights + col) - mean));
+        }
+    }
+}
+
+// sums[head size, keys] += scale * x^T factors
+static void add_to_keys(const Heads *heads, const Room *room, Matrix sums, Matrix x, Matrix factors,
+                        float scale) {
+    heads_multiply(heads, matrix_cols(sums, 0, factors.cols),
+                   heads->tiles->left(x, true, heads->type, room->left),
+                   heads->tiles->right(factors, false, heads->type, room->right), x.rows, scale,
+                   true);
+}
+
+static void strip_backward(const Job *job, const Room *room, const Keys *keys, int64_t head,
+                           int64_t token, int64_t rows) {
+    const Heads *heads = &job->heads;
+    const Tiles *tiles = heads->tiles;
+    float scale = heads->args->scale;
+    int64_t seen = token + 1 - keys->first;
+    int64_t cols = size_min(seen + rows - 1, keys->count);
+    int64_t padded = size_round_up(cols, LANES);
+    int64_t row = head * heads->args->q.rows + token;
+    Matrix q = head_part(heads, heads->args->q, head, token, rows);
+    Matrix d_out = head_part(heads, job->args->d_out, head, token, rows);
+    Matrix out = head_part(heads, heads->args->out, head, token, rows);
+    for (int64_t i = 0; job->round == 0 && i < rows; i++)
+        job->expected[row + i] = row_dot(row_in(d_out, i), row_in(out, i));
+
+    heads_multiply(heads, matrix_part(room->scores, 0, rows, 0, padded),
+                   tiles->left(q, false, heads->type, room->left), keys->keys_transposed,
+                   heads->size, scale * LOG2_E, false);
+    heads_multiply(heads, matrix_part(room->d_weights, 0, rows, 0, padded),
+                   tiles->left(d_out, false, heads->type, room->left), keys->values_transposed,
+                   heads->size, 1, false);
+    softmax_backward(room, log_sums_at(heads, head, token), job->expected + row, rows, seen, cols);
+    add_to_keys(heads, room, keys->d_v, d_out, matrix_part(room->weights, 0, rows, 0, cols), 1);
+    add_to_keys(heads, room, keys->d_k, q, matrix_part(room->d_scores, 0, rows, 0, cols), scale);
+    heads_multiply(heads, matrix_rows(job->d_q, row, rows), as_left(room->d_scores), keys->keys,
+                   cols, scale, job->round > 0);
+}
+
+static void store_transposed(const Heads *heads, const Room *room, Matrix to, Matrix sums) {
+    TileOperand flipped = heads->tiles->left(sums, true, TYPE_F32, room->left);
+    Matrix from = {(char *)flipped.data, TYPE_F32, to.rows, to.cols, flipped.pitch};
+    heads->tiles->finish(&to, &from, 1, NULL, false);
+}
+
+static void pair_backward(const Job *job, const Room *room, int64_t kv_head, Block block) {
+    const Heads *heads = &job->heads;
+    const AttentionBackwardArgs *args = job->args;
+    int64_t first = block.first + job->round * BLOCK;
+    int64_t end = size_min(first + BLOCK, block.sample_end);
+    if (first >= end)
+        return;
+    Keys keys = prepare_keys(job, room, kv_head, block);
+    for (int64_t head = kv_head * heads->group; head < (kv_head + 1) * heads->group; head++) {
+        for (int64_t token = first; token < end; token += STRIP)
+            strip_backward(job, room, &keys, head, token, size_min(STRIP, end - token));
+        if (block.first == block.sample_first) { // these queries have now met all their keys
+            Matrix d_q = head_part(heads, args->d_q, head, first, end - first);
+            Matrix sums = matrix_rows(job->d_q, head * args->d_q.rows + first, end - first);
+            heads->tiles->finish(&d_q, &sums, 1, NULL, false);
+        }
+    }
+    if (end == block.sample_end) { // and these keys all their queries
+        store_transposed(heads, room, head_part(heads, args->d_k, kv_head, keys.first, keys.count),
+                         keys.d_k);
+        store_transposed(heads, room, head_part(heads, args->d_v, kv_head, keys.first, keys.count),
+                         keys.d_v);
+    }
+}
+
+static void round_task(const void *data, int64_t task, char *memory) {
+    const Job *job = data;
+    Room room = carve_room(&job->heads, &(CpuCarver){.room = memory});
+    Window window = window_open(job->heads.args, BLOCK, task / job->heads.kv_heads);
+    for (Block block; window_next(&window, &block);)
+        pair_backward(job, &room, task % job->heads.kv_heads, block);
+}
+
+static int64_t longest_sample(Tensor starts) {
+    int64_t longest = 0;
+    for (int64_t sample = 0; sample + 1 < tensor_count(starts); sample++)
+        longest = size_max(longest, host_index(starts, sample + 1) - host_index(starts, sample));
+    return longest;
+}
+
+static void attention_backward(const KernelContext *context, const Op *op) {
+    const Cpu *cpu = context->state;
+    const AttentionArgs *forward = &op->attention_backward.forward;
+    if (tensor_count(forward->q) == 0)
+        return;
+    Job job = {.heads = heads_of(cpu, forward), .args = &op->attention_backward};
+    CpuCarver carver = {.room = host_at(context->workspace, 0, 0)};
+    carve_sums(&job, &carver);
+    int64_t longest = longest_sample(forward->sample_starts);
+    for (; job.round * BLOCK < longest; job.round++) {
+        int64_t windows = size_divide_up(forward->q.rows, BLOCK) - job.round;
+        cpu_run(cpu, (CpuTasks){.run = round_task,
+                                .job = &job,
+                                .count = windows * job.heads.kv_heads,
+                                .cycles = (double)tensor_count(forward->q) * (double)longest / 8,
+                                .rooms = carver.room + carver.used,
+                                .room_bytes = room_bytes(&job.heads),
+                                .uses_tiles = true});
+    }
+}
+
+void AT_LEVEL(vector_add_attention_backward)(Kernel *kernels) {
+    kernels[OP_ATTENTION_BACKWARD] = (Kernel){attention_backward, workspace};
+}

@@ -1,0 +1,204 @@
+// Kernels that pass over their operands once.
+#include "device/cpu/vector/level.h"
+#include "device/reference/dropout.h"
+
+enum { STRIP_COLS = 64 }; // kernels that add rows together split by columns
+
+static void add_rows(const Op *op, int64_t first, int64_t end) {
+    const AddArgs *args = &op->add;
+    for (int64_t row = first; row < end; row++) {
+        Row out = row_of(args->out, row);
+        Row x = row_of(args->x, row);
+        Row addend = row_of(args->addend, row);
+        for (int64_t col = 0; col < out.size; col += LANES) {
+            Floats value = row_load(x, col);
+            row_store(out, col, addend.data == NULL ? value : value + row_load(addend, col));
+        }
+    }
+}
+
+static void add(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, op->add.out.rows, op->add.out.cols, add_rows);
+}
+
+static void update_row(Row to, Row from, bool accumulate) {
+    for (int64_t col = 0; col < to.size; col += LANES)
+        row_update(to, col, row_load(from, col), accumulate);
+}
+
+static void gather_some(const Op *op, int64_t first, int64_t end) {
+    const GatherRowsArgs *args = &op->gather_rows;
+    for (int64_t row = first; row < end; row++) {
+        int64_t index = host_index(args->indices, row);
+        INVARIANT(index >= 0 && index < args->table.rows);
+        update_row(row_of(args->out, row), row_of(args->table, index), args->accumulate);
+    }
+}
+
+static void gather_rows(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, op->gather_rows.out.rows, op->gather_rows.out.cols, gather_some);
+}
+
+static Matrix strips_of(Tensor tensor, int64_t first, int64_t end) {
+    return matrix_cols(matrix_of(tensor), first * STRIP_COLS, (end - first) * STRIP_COLS);
+}
+
+static void run_strips(const KernelContext *context, const Op *op, Tensor x, CpuRowKernel *kernel) {
+    cpu_run_rows(context, op, size_divide_up(x.cols, STRIP_COLS), x.rows * STRIP_COLS, kernel);
+}
+
+static void scatter_strips(const Op *op, int64_t first, int64_t end) {
+    const ScatterRowsArgs *args = &op->scatter_rows;
+    Matrix table = strips_of(args->table, first, end);
+    Matrix x = strips_of(args->x, first, end);
+    for (int64_t row = 0; row < x.rows; row++) {
+        int64_t index = host_index(args->indices, row);
+        if (index == args->skipped)
+            continue;
+        INVARIANT(index >= 0 && index < table.rows);
+        update_row(row_in(table, index), row_in(x, row), true);
+    }
+}
+
+static void scatter_rows(const KernelContext *context, const Op *op) {
+    run_strips(context, op, op->scatter_rows.x, scatter_strips);
+}
+
+static void sum_strips(const Op *op, int64_t first, int64_t end) {
+    Matrix total = strips_of(op->sum_rows.total, first, end);
+    Matrix x = strips_of(op->sum_rows.x, first, end);
+    for (int64_t row = 0; row < x.rows; row++)
+        update_row(row_in(total, 0), row_in(x, row), true);
+}
+
+static void sum_rows(const KernelContext *context, const Op *op) {
+    run_strips(context, op, op->sum_rows.x, sum_strips);
+}
+
+static void rotate_rows(const Op *op, int64_t first, int64_t end) {
+    const RotateArgs *args = &op->rotate;
+    int64_t half = args->table.cols / 2;
+    float direction = args->inverse ? -1 : 1;
+    for (int64_t row = first; row < end; row++) {
+        int64_t position = host_index(args->positions, row);
+        INVARIANT(position >= 0 && position < args->table.rows);
+        Row cosines = row_of_floats(host_at(args->table, position, 0), half);
+        Row sines = row_part(cosines, half, half);
+        Row x = row_of(args->x, row);
+        for (int64_t head = 0; head < x.size; head += args->head_size) {
+            Row low = row_part(x, head, half);
+            Row high = row_part(x, head + half, half);
+            for (int64_t col = 0; col < half; col += LANES) {
+                Floats cosine = row_load(cosines, col);
+                Floats sine = direction * row_load(sines, col);
+                Floats a = row_load(low, col);
+                Floats b = row_load(high, col);
+                row_store(low, col, a * cosine - b * sine);
+                row_store(high, col, b * cosine + a * sine);
+            }
+        }
+    }
+}
+
+static void rotate(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, op->rotate.x.rows, op->rotate.x.cols, rotate_rows);
+}
+
+typedef struct {
+    Floats value, slope;
+} Activated;
+
+// GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u, so all three functions share one exponential.
+ALWAYS_INLINE Activated activated(Activation function, Floats x) {
+    const float linear = 1.59576912F; // 2 sqrt(2 / pi)
+    const float cubic = linear * 0.044715F;
+    bool gelu = function == ACTIVATION_GELU_TANH;
+    Floats argument = gelu ? x * (linear + cubic * x * x) : x;
+    Floats sigmoid = 1.0F / (1.0F + floats_exp2(-LOG2_E * argument));
+    Floats slope = sigmoid * (1.0F - sigmoid);
+    if (function == ACTIVATION_SIGMOID)
+        return (Activated){sigmoid, slope};
+    if (gelu)
+        slope *= linear + 3 * cubic * x * x;
+    return (Activated){x * sigmoid, sigmoid + x * slope};
+}
+
+// Operands of one type and size, which the compiler then tests only once.
+ALWAYS_INLINE Row row_like(Row model, Tensor tensor, int64_t row) {
+    return (Row){row_of(tensor, row).data, model.type, model.size};
+}
+
+static void activate_rows(const Op *op, int64_t first, int64_t end) {
+    const ActivateArgs args = op->activate;
+    for (int64_t row = first; row < end; row++) {
+        Row x = row_of(args.x, row);
+        Row factor = row_like(x, args.factor, row);
+        Row out = row_like(x, args.out, row);
+        for (int64_t col = 0; col < x.size; col += LANES) {
+            Floats value = activated(args.function, row_load(x, col)).value;
+            row_store(out, col, factor.data == NULL ? value : value * row_load(factor, col));
+        }
+    }
+}
+
+static void activate(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, op->activate.x.rows, 2 * op->activate.x.cols, activate_rows);
+}
+
+static void activate_backward_rows(const Op *op, int64_t first, int64_t end) {
+    const ActivateBackwardArgs args = op->activate_backward;
+    for (int64_t row = first; row < end; row++) {
+        Row x = row_of(args.x, row);
+        Row factor = row_like(x, args.factor, row);
+        Row d_out = row_like(x, args.d_out, row);
+        Row d_x = row_like(x, args.d_x, row);
+        Row d_factor = row_like(x, args.d_factor, row);
+        for (int64_t col = 0; col < x.size; col += LANES) {
+            Activated result = activated(args.function, row_load(x, col));
+            Floats gradient = row_load(d_out, col);
+            if (factor.data != NULL) {
+                result.slope *= row_load(factor, col);
+                row_store(d_factor, col, gradient * result.value);
+            }
+            row_store(d_x, col, gradient * result.slope);
+        }
+    }
+}
+
+static void activate_backward(const KernelContext *context, const Op *op) {
+    Tensor x = op->activate_backward.x;
+    cpu_run_rows(context, op, x.rows, 2 * x.cols, activate_backward_rows);
+}
+
+static void dropout_rows(const Op *op, int64_t first, int64_t end) {
+    const DropoutArgs args = op->dropout;
+    uint32_t threshold = dropout_threshold(args.probability);
+    Floats gain = floats_splat(1 / (1 - args.probability));
+    for (int64_t row = first; row < end; row++) {
+        uint64_t row_key = dropout_row_key(args.key, host_index(args.sample_keys, row),
+                                           host_index(args.positions, row));
+        Row x = row_of(args.x, row);
+        Row out = row_of(args.out, row);
+        for (int64_t col = 0; col < x.size; col += LANES) {
+            Bits bits = (Bits)lane_numbers() + (uint32_t)col;
+            DROPOUT_HASH(bits, row_key);
+            Floats factor = floats_select(bits >= threshold, gain, (Floats){0});
+            row_update(out, col, row_load(x, col) * factor, args.accumulate);
+        }
+    }
+}
+
+static void dropout(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, op->dropout.x.rows, op->dropout.x.cols, dropout_rows);
+}
+
+void AT_LEVEL(vector_add_elementwise)(Kernel *kernels) {
+    kernels[OP_ADD] = (Kernel){.run = add};
+    kernels[OP_GATHER_ROWS] = (Kernel){.run = gather_rows};
+    kernels[OP_SCATTER_ROWS] = (Kernel){.run = scatter_rows};
+    kernels[OP_SUM_ROWS] = (Kernel){.run = sum_rows};
+    kernels[OP_ROTATE] = (Kernel){.run = rotate};
+    kernels[OP_ACTIVATE] = (Kernel){.run = activate};
+    kernels[OP_ACTIVATE_BACKWARD] = (Kernel){.run = activate_backward};
+    kernels[OP_DROPOUT] = (Kernel){.run = dropout};
+}

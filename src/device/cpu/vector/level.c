@@ -1,0 +1,12 @@
+// The one entry to a compilation of this folder.
+#include "device/cpu/vector/level.h"
+
+void AT_LEVEL(vector_open)(Kernel *kernels, Tiles *tiles) {
+    AT_LEVEL(vector_add_attention)(kernels);
+    AT_LEVEL(vector_add_attention_backward)(kernels);
+    AT_LEVEL(vector_add_elementwise)(kernels);
+    AT_LEVEL(vector_add_norm)(kernels);
+    AT_LEVEL(vector_add_training)(kernels);
+    AT_LEVEL(vector_add_packing)(tiles);
+    AT_LEVEL(vector_add_multiply)(tiles);
+}

@@ -1,0 +1,24 @@
+// What the files of this folder offer each other. Every compilation of the folder has its own copy
+// of these functions, told apart by a suffix that the build gives in VECTOR_LEVEL.
+#pragma once
+
+#include "device/cpu/vector/rows.h"
+
+#ifndef VECTOR_LEVEL
+#define VECTOR_LEVEL portable
+#endif
+
+#define JOIN_WORDS(name, level) name##_##level
+#define JOIN_EXPANDED(name, level) JOIN_WORDS(name, level)
+#define AT_LEVEL(name) JOIN_EXPANDED(name, VECTOR_LEVEL)
+
+// A panel of a right operand is as wide as the registers allow.
+enum { PANEL_VECTORS = LANES == 16 ? 4 : 2, PANEL_COLS = PANEL_VECTORS * LANES };
+
+void AT_LEVEL(vector_add_attention)(Kernel *kernels);
+void AT_LEVEL(vector_add_attention_backward)(Kernel *kernels);
+void AT_LEVEL(vector_add_elementwise)(Kernel *kernels);
+void AT_LEVEL(vector_add_norm)(Kernel *kernels);
+void AT_LEVEL(vector_add_training)(Kernel *kernels);
+void AT_LEVEL(vector_add_packing)(Tiles *tiles);
+void AT_LEVEL(vector_add_multiply)(Tiles *tiles);

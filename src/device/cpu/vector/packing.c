@@ -1,0 +1,146 @@
+// Turns matrices into the operands of the tile primitive.
+#include "device/cpu/vector/level.h"
+
+enum { PREFETCH_ROWS = 16 };
+
+// Which elements of the source make up a word.
+typedef enum {
+    WORD_F32,    // one, converted if need be
+    WORD_ALONG,  // two neighbours in a row
+    WORD_ACROSS, // two neighbours in a column
+} Pairing;
+
+// Where a packed operand's words go.
+typedef struct {
+    char *room;
+    int64_t pitch, panel_pitch;
+} Packed;
+
+ALWAYS_INLINE char *packed_at(Packed packed, int64_t row, uint64_t col) {
+    return packed.room + row * packed.pitch + col / PANEL_COLS * packed.panel_pitch +
+           col % PANEL_COLS * TILE_WORD;
+}
+
+ALWAYS_INLINE Floats load_elements(Matrix source, int64_t row, int64_t col, int rows_ahead) {
+    Row elements = {source.data + row * source.pitch, source.type, source.cols};
+    __builtin_prefetch(elements.data + rows_ahead * source.pitch + col * type_size(source.type));
+    return row_load(elements, col);
+}
+
+// Zero outside the source. `inside` promises that all the words lie within it.
+ALWAYS_INLINE Floats load_words(Matrix source, Pairing pairing, bool inside, int64_t row,
+                                int64_t col) {
+    if (inside)
+        source.cols = (col + LANES) * (pairing == WORD_ALONG ? 2 : 1); // drops the checks below
+    else if ((pairing == WORD_ACROSS ? 2 * row : row) >= source.rows)
+        return (Floats){0};
+    if (pairing == WORD_F32)
+        return load_elements(source, row, col, PREFETCH_ROWS);
+    source.type = TYPE_BF16;
+    if (pairing == WORD_ALONG) {
+        const char *address = source.data + row * source.pitch + col * TILE_WORD;
+        int64_t count = source.cols - 2 * col;
+        __builtin_prefetch(address + PREFETCH_ROWS * source.pitch);
+        return inside || count >= 2 * LANES ? floats_load(address) : bytes_load(address, 2 * count);
+    }
+    Bits words = (Bits)load_elements(source, 2 * row, col, 2 * PREFETCH_ROWS) >> 16;
+    if (inside || 2 * row + 1 < source.rows)
+        words |= (Bits)load_elements(source, 2 * row + 1, col, 2 * PREFETCH_ROWS);
+    return (Floats)words;
+}
+
+ALWAYS_INLINE void transpose(Floats square[LANES]) {
+    UNROLLED
+    for (int round = 1; round < LANES; round *= 2) {
+        Floats zipped[LANES];
+        UNROLLED
+        for (int i = 0; i < LANES / 2; i++)
+            floats_zip(square[i], square[i + LANES / 2], &zipped[2 * i], &zipped[2 * i + 1]);
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            square[i] = zipped[i];
+    }
+}
+
+ALWAYS_INLINE void pack_square(Matrix source, Pairing pairing, bool inside, int64_t row,
+                               int64_t col, Packed packed) {
+    Floats square[LANES];
+    if (inside) {
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            square[i] = load_words(source, pairing, true, row + i, col);
+        transpose(square);
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            floats_store(packed_at(packed, col, row) + i * packed.pitch, square[i]);
+        return;
+    }
+    for (int i = 0; i < LANES; i++)
+        square[i] = load_words(source, pairing, false, row + i, col);
+    transpose(square);
+    for (int i = 0; i < LANES; i++)
+        floats_store(packed_at(packed, col + i, row), square[i]);
+}
+
+ALWAYS_INLINE void pack_as(Matrix source, Pairing pairing, bool flipped, Packed packed) {
+    int64_t row_step = pairing == WORD_ACROSS ? 2 : 1;
+    int64_t col_step = pairing == WORD_ALONG ? 2 : 1;
+    int64_t side = flipped ? LANES : 1;
+    for (int64_t row = 0; row * row_step < source.rows; row += side) {
+        int64_t col = 0;
+        int64_t inside = (row + side) * row_step <= source.rows ? source.cols / col_step : 0;
+        for (; col + LANES <= inside; col += LANES)
+            if (flipped)
+                pack_square(source, pairing, true, row, col, packed);
+            else
+                floats_store(packed_at(packed, row, col),
+                             load_words(source, pairing, true, row, col));
+        for (; col * col_step < source.cols; col += LANES)
+            if (flipped)
+                pack_square(source, pairing, false, row, col, packed);
+            else
+                floats_store(packed_at(packed, row, col),
+                             load_words(source, pairing, false, row, col));
+    }
+}
+
+// Copies the source's words, transposed if `flipped`, in whole vectors.
+static TileOperand pack(Matrix source, Pairing pairing, bool flipped, Packed packed) {
+    if (HAS_BF16 && pairing == WORD_ALONG && flipped)
+        pack_as(source, WORD_ALONG, true, packed);
+    else if (HAS_BF16 && pairing == WORD_ALONG)
+        pack_as(source, WORD_ALONG, false, packed);
+    else if (HAS_BF16 && pairing == WORD_ACROSS && flipped)
+        pack_as(source, WORD_ACROSS, true, packed);
+    else if (HAS_BF16 && pairing == WORD_ACROSS)
+        pack_as(source, WORD_ACROSS, false, packed);
+    else if (flipped)
+        pack_as(source, WORD_F32, true, packed);
+    else
+        pack_as(source, WORD_F32, false, packed);
+    return (TileOperand){packed.room, packed.pitch, packed.panel_pitch};
+}
+
+static TileOperand pack_left(Matrix source, bool transposed, NumberType type, void *room) {
+    int64_t depth = transposed ? source.rows : source.cols;
+    if (!transposed && source.type == type && (type == TYPE_F32 || depth % 2 == 0))
+        return (TileOperand){.data = source.data, .pitch = source.pitch};
+    // An odd number of cache lines a row spreads the rows over the cache's sets.
+    int64_t pitch = (size_round_up(tile_words(depth, type), TILE_SIDE) | TILE_SIDE) * TILE_WORD;
+    Pairing pairing = type == TYPE_F32 ? WORD_F32 : transposed ? WORD_ACROSS : WORD_ALONG;
+    return pack(source, pairing, transposed, (Packed){room, pitch, PANEL_COLS * TILE_WORD});
+}
+
+static TileOperand pack_right(Matrix source, bool transposed, NumberType type, void *room) {
+    int64_t depth = transposed ? source.cols : source.rows;
+    int64_t cols = transposed ? source.rows : source.cols;
+    int64_t pitch = size_min(size_round_up(cols, LANES), PANEL_COLS) * TILE_WORD;
+    int64_t panel_pitch = (size_round_up(tile_words(depth, type), LANES) + 1) * pitch;
+    Pairing pairing = type == TYPE_F32 ? WORD_F32 : transposed ? WORD_ALONG : WORD_ACROSS;
+    return pack(source, pairing, transposed, (Packed){room, pitch, panel_pitch});
+}
+
+void AT_LEVEL(vector_add_packing)(Tiles *tiles) {
+    tiles->left = pack_left;
+    tiles->right = pack_right;
+}

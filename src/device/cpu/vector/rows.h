@@ -1,0 +1,86 @@
+// Reads and writes rows of either type and any length as vectors of f32.
+#pragma once
+
+#include "device/cpu/cpu.h"
+#include "device/cpu/vector/lanes.h"
+
+#include <math.h>
+
+#define LOG2_E ((float)M_LOG2E)
+
+typedef struct {
+    char *data; // NULL for an absent operand
+    NumberType type;
+    int64_t size;
+} Row;
+
+ALWAYS_INLINE Row row_in(Matrix matrix, int64_t row) {
+    return (Row){matrix.data == NULL ? NULL : matrix.data + row * matrix.pitch, matrix.type,
+                 matrix.cols};
+}
+
+ALWAYS_INLINE Row row_of(Tensor tensor, int64_t row) {
+    return row_in(matrix_of(tensor), row);
+}
+
+ALWAYS_INLINE Row row_of_floats(const float *values, int64_t size) {
+    return (Row){(char *)values, TYPE_F32, size};
+}
+
+ALWAYS_INLINE Row row_part(Row row, int64_t first, int64_t size) {
+    return (Row){row.data + first * type_size(row.type), row.type, size};
+}
+
+// Lanes past the row's end are zero; `col` itself must lie within it.
+ALWAYS_INLINE Floats row_load(Row row, int64_t col) {
+    int64_t count = row.size - col;
+    bool whole = __builtin_expect(count >= LANES, true);
+    if (row.type != TYPE_BF16)
+        return whole ? floats_load(row.data + 4 * col) : bytes_load(row.data + 4 * col, 4 * count);
+    Halves halves;
+    if (whole) {
+        memcpy(&halves, row.data + 2 * col, sizeof halves);
+    } else {
+        Floats bytes = bytes_load(row.data + 2 * col, 2 * count);
+        memcpy(&halves, &bytes, sizeof halves);
+    }
+    return floats_from_bf16(halves);
+}
+
+ALWAYS_INLINE void row_store(Row row, int64_t col, Floats value) {
+    int64_t count = row.size - col;
+    bool whole = __builtin_expect(count >= LANES, true);
+    if (row.type != TYPE_BF16) {
+        if (whole)
+            floats_store(row.data + 4 * col, value);
+        else
+            bytes_store(row.data + 4 * col, value, 4 * count);
+        return;
+    }
+    Halves halves = floats_to_bf16(value);
+    if (whole) {
+        memcpy(row.data + 2 * col, &halves, sizeof halves);
+    } else {
+        Floats bytes = {0};
+        memcpy(&bytes, &halves, sizeof halves);
+        bytes_store(row.data + 2 * col, bytes, 2 * count);
+    }
+}
+
+ALWAYS_INLINE void row_update(Row row, int64_t col, Floats value, bool accumulate) {
+    row_store(row, col, accumulate ? value + row_load(row, col) : value);
+}
+
+// Replaces the lanes from `count` on.
+ALWAYS_INLINE Floats floats_first(Floats value, int64_t count, float filler) {
+    if (__builtin_expect(count >= LANES, true))
+        return value;
+    return floats_select(lane_numbers() < (int32_t)count, value, floats_splat(filler));
+}
+
+ALWAYS_INLINE float row_dot(Row a, Row b) {
+    Floats sum = {0};
+    for (int64_t col = 0; col < a.size; col += LANES)
+        sum += row_load(a, col) * row_load(b, col);
+    return floats_sum(sum);
+}

@@ -1,0 +1,140 @@
+// The loss, the gradient's norm and the optimiser. A NaN or an infinity always shows in the first
+// two, since that is how a run finds out that it has diverged.
+#include "device/cpu/vector/level.h"
+
+enum { BLOCK = 4096, SUM_PARTS = 256 }; // flat tensors are cut into blocks
+
+static float largest_logit(Row logits) {
+    Floats largest = floats_splat(-INFINITY);
+    for (int64_t col = 0; col < logits.size; col += LANES)
+        largest =
+            floats_max(largest, floats_first(row_load(logits, col), logits.size - col, -INFINITY));
+    return floats_largest(largest);
+}
+
+// Replaces the logits by exp(logit - largest), and returns their sum.
+static double exponentiate(Row logits, float largest) {
+    double total = 0;
+    for (int64_t first = 0; first < logits.size; first += BLOCK) {
+        Floats sum = {0};
+        for (int64_t col = first; col < size_min(first + BLOCK, logits.size); col += LANES) {
+            Floats power = floats_exp2((row_load(logits, col) - largest) * LOG2_E);
+            row_store(logits, col, power);
+            sum += floats_first(power, logits.size - col, 0);
+        }
+        total += floats_sum(sum);
+    }
+    return total;
+}
+
+static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
+    const CrossEntropyArgs *args = &op->cross_entropy;
+    for (int64_t row = first; row < end; row++) {
+        int64_t target = host_index(args->targets, row);
+        INVARIANT(target >= 0 && target < args->logits.cols);
+        float *values = host_at(args->logits, row, 0);
+        Row logits = row_of_floats(values, args->logits.cols);
+        float largest = largest_logit(logits);
+        double margin = (double)largest - values[target];
+        double sum = exponentiate(logits, largest);
+        host_set(args->losses, 0, row, margin + log(sum));
+        if (!tensor_exists(args->d_logits))
+            continue;
+        double weight = host_get(args->weights, 0, row);
+        float factor = (float)(weight / sum);
+        Row d_logits = row_of(args->d_logits, row);
+        double d_target = weight * (values[target] / sum - 1);
+        for (int64_t col = 0; col < logits.size; col += LANES)
+            row_store(d_logits, col, factor * row_load(logits, col));
+        host_set(args->d_logits, row, target, d_target);
+    }
+}
+
+static void cross_entropy(const KernelContext *context, const Op *op) {
+    Tensor logits = op->cross_entropy.logits;
+    cpu_run_rows(context, op, logits.rows, 2 * logits.cols, cross_entropy_rows);
+}
+
+// Blocks from `first` up to `end` of a dense tensor, which may be absent.
+ALWAYS_INLINE Row blocks_of(Tensor tensor, NumberType type, int64_t first, int64_t end) {
+    if (!tensor_exists(tensor))
+        return (Row){0};
+    return (Row){host_at(tensor, 0, first * BLOCK), type,
+                 size_min(end * BLOCK, tensor_count(tensor)) - first * BLOCK};
+}
+
+typedef struct {
+    Tensor x;
+    int64_t blocks, parts;
+    double *sums; // one a part
+} SquaresJob;
+
+static void sum_part(const void *data, int64_t part, char *room) {
+    (void)room;
+    const SquaresJob *job = data;
+    double sum = 0;
+    int64_t end = (part + 1) * job->blocks / job->parts;
+    for (int64_t block = part * job->blocks / job->parts; block < end; block++) {
+        Row x = blocks_of(job->x, TYPE_F32, block, block + 1);
+        sum += row_dot(x, x);
+    }
+    job->sums[part] = sum;
+}
+
+static void sum_squares(const KernelContext *context, const Op *op) {
+    const SumSquaresArgs *args = &op->sum_squares;
+    double sums[SUM_PARTS] = {0};
+    int64_t blocks = size_divide_up(tensor_count(args->x), BLOCK);
+    SquaresJob job = {args->x, blocks, size_min(size_divide_up(blocks, 8), SUM_PARTS), sums};
+    cpu_run(context->state, (CpuTasks){.run = sum_part,
+                                       .job = &job,
+                                       .count = job.parts,
+                                       .cycles = (double)tensor_count(args->x) / 4});
+    double total = host_get(args->total, 0, 0);
+    for (int64_t part = 0; part < job.parts; part++)
+        total += sums[part];
+    host_set(args->total, 0, 0, total);
+}
+
+static void adamw_blocks(const Op *op, int64_t first, int64_t end) {
+    const AdamwArgs *args = &op->adamw;
+    Row weights = blocks_of(args->weights, TYPE_F32, first, end);
+    Row gradients = blocks_of(args->gradient, TYPE_F32, first, end);
+    Row means = blocks_of(args->mean, TYPE_F32, first, end);
+    Row variances = blocks_of(args->variance, TYPE_F32, first, end);
+    Row rounded = blocks_of(args->rounded, TYPE_BF16, first, end);
+    float gradient_scale = (float)args->gradient_scale;
+    float mean_rate = (float)(1 - args->beta1);
+    float variance_kept = (float)args->beta2;
+    float variance_rate = (float)(1 - args->beta2);
+    float weight_kept = (float)(1 - args->learning_rate * args->weight_decay);
+    float step_size = (float)(args->learning_rate / (1 - pow(args->beta1, (double)args->step)));
+    float correction = (float)(1 / sqrt(1 - pow(args->beta2, (double)args->step)));
+    float epsilon = (float)args->epsilon;
+    for (int64_t i = 0; i < weights.size; i += LANES) {
+        Floats gradient = gradient_scale * row_load(gradients, i);
+        Floats mean = row_load(means, i);
+        mean += mean_rate * (gradient - mean);
+        Floats variance =
+            variance_kept * row_load(variances, i) + variance_rate * gradient * gradient;
+        Floats weight = weight_kept * row_load(weights, i) -
+                        step_size * mean / (correction * floats_sqrt(variance) + epsilon);
+        row_store(weights, i, weight);
+        row_store(means, i, mean);
+        row_store(variances, i, variance);
+        row_store(gradients, i, (Floats){0});
+        if (rounded.data != NULL)
+            row_store(rounded, i, weight);
+    }
+}
+
+static void adamw(const KernelContext *context, const Op *op) {
+    int64_t blocks = size_divide_up(tensor_count(op->adamw.weights), BLOCK);
+    cpu_run_rows(context, op, blocks, BLOCK, adamw_blocks);
+}
+
+void AT_LEVEL(vector_add_training)(Kernel *kernels) {
+    kernels[OP_CROSS_ENTROPY] = (Kernel){.run = cross_entropy};
+    kernels[OP_SUM_SQUARES] = (Kernel){.run = sum_squares};
+    kernels[OP_ADAMW] = (Kernel){.run = adamw};
+}

@@ -1,0 +1,36 @@
+// A layer is one branch off the residual stream: h += layer(norm(h)).
+//
+// Each kind's struct starts with a Layer, and is one allocation. It changes nothing in itself: what
+// a backward pass or a later token needs goes into a state of state_size bytes that the caller
+// owns.
+#pragma once
+
+#include "model/linear.h"
+#include "model/norm.h"
+
+typedef struct Layer Layer;
+
+struct Layer {
+    size_t state_size;
+    // x and y are [tokens, hidden]. y is absent when only the state is being computed again.
+    void (*forward)(const Layer *layer, const Pass *pass, Tensor x, Tensor y, void *state);
+    // Sets d_x. It may overwrite what the state holds.
+    void (*backward)(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y, Tensor d_x,
+                     const void *state);
+    // Optional: takes room to remember `tokens` tokens while generating.
+    void (*reserve_cache)(const Layer *layer, Device *device, NumberType type, int64_t tokens,
+                          void *state);
+};
+
+typedef struct {
+    LinearSpec input; // its outputs are all queries, all keys, all values
+    LinearSpec output;
+    const char *query_norm, *key_norm; // optional
+    NormKind norm_kind;
+    const Tensor *rotary; // the model's table, or NULL
+    double scale;
+} AttentionSpec;
+
+Layer *attention_declare(Builder *builder, AttentionSpec spec);
+// With an input twice as wide as the output takes, the second half multiplies the activated first.
+Layer *mlp_declare(Builder *builder, LinearSpec input, LinearSpec output);

@@ -1,0 +1,43 @@
+#include "model/pass.h"
+
+#include "base/alloc.h"
+
+static const MemoryPart borrowed[] = {MEMORY_INPUTS, MEMORY_SAVED, MEMORY_SCRATCH};
+
+static Tensor upload(const Pass *pass, const int32_t *values, int64_t count) {
+    Tensor tensor = device_take(pass->device, MEMORY_INPUTS, TYPE_I32, count, 1);
+    op_upload(pass->stream, (UploadArgs){tensor, values});
+    return tensor;
+}
+
+Pass pass_begin(Device *device, NumberType type, const Batch *batch) {
+    BatchShape shape = batch->shape;
+    Pass pass = {.device = device, .stream = device_stream(device), .type = type, .shape = shape};
+    for (int i = 0; i < COUNT_OF(borrowed); i++)
+        pass.marks[i] = device_mark(device, borrowed[i]);
+    pass.ids = upload(&pass, batch->ids, shape.tokens);
+    pass.positions = upload(&pass, batch->positions, shape.tokens);
+    pass.sample_keys = upload(&pass, batch->sample_keys, shape.tokens);
+    pass.sample_starts = upload(&pass, batch->sample_starts, shape.samples + 1);
+    pass.label_rows = upload(&pass, batch->label_rows, shape.labels);
+    pass.targets = upload(&pass, batch->targets, shape.labels);
+    return pass;
+}
+
+void pass_end(Pass *pass) {
+    for (int i = 0; i < COUNT_OF(borrowed); i++)
+        device_rewind(pass->device, borrowed[i], pass->marks[i]);
+}
+
+Tensor pass_scratch(const Pass *pass, int64_t cols) {
+    return device_take(pass->device, MEMORY_SCRATCH, pass->type, pass->shape.tokens, cols);
+}
+
+Tensor pass_keep(const Pass *pass, int64_t cols) {
+    return pass_keep_as(pass, pass->type, pass->shape.tokens, cols);
+}
+
+Tensor pass_keep_as(const Pass *pass, NumberType type, int64_t rows, int64_t cols) {
+    MemoryPart part = pass->keeping == KEEP_ALL ? MEMORY_SAVED : MEMORY_SCRATCH;
+    return device_take(pass->device, part, type, rows, cols);
+}

@@ -1,0 +1,38 @@
+// One micro-batch on its way through a model: its tokens on the device, and where layers get room.
+#pragma once
+
+#include "data/batch.h"
+#include "device/calls.h"
+
+typedef enum {
+    KEEP_NOTHING, // no backward pass follows
+    KEEP_INPUTS,  // each block's input, from which the backward pass computes the block again
+    KEEP_ALL,
+} Keeping;
+
+typedef struct {
+    Device *device;
+    Stream *stream;
+    NumberType type; // of the products
+    Keeping keeping;
+    bool drops; // whether dropout is on
+    uint64_t dropout_key;
+    bool caches;  // generation: the layers remember the tokens of earlier passes
+    int64_t past; // how many those are
+
+    BatchShape shape;
+    Tensor ids, positions, sample_keys, sample_starts, label_rows, targets; // as in a Batch
+    int64_t marks[3];
+} Pass;
+
+// Uploads the batch, which must last until the stream is waited for. A dry device reads only its
+// shape. The caller then sets what it needs of the fields above `shape`.
+Pass pass_begin(Device *device, NumberType type, const Batch *batch);
+// Gives back all that the pass took.
+void pass_end(Pass *pass);
+
+// [tokens, cols] in the products' type, until the layer returns.
+Tensor pass_scratch(const Pass *pass, int64_t cols);
+// As pass_scratch, but where the pass keeps all, until the layer's backward pass has run.
+Tensor pass_keep(const Pass *pass, int64_t cols);
+Tensor pass_keep_as(const Pass *pass, NumberType type, int64_t rows, int64_t cols);

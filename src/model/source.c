@@ -1,0 +1,196 @@
+#include "model/source.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/files.h"
+#include "base/random.h"
+
+#include <string.h>
+
+static const char *const body_prefixes[] = {"model.language_model.", "model.", "transformer.", ""};
+
+const StoredTensor *source_find_tensor(const TensorFiles *files, const char *name) {
+    const StoredTensor *found = tensor_files_find(files, name);
+    const char *outer = string_starts_with(name, ADAPTER_PREFIX) ? ADAPTER_PREFIX : "";
+    name += strlen(outer);
+    int own = 0;
+    while (!string_starts_with(name, body_prefixes[own]))
+        own++;
+    for (int i = 0; !found && i < COUNT_OF(body_prefixes); i++) {
+        char *other =
+            alloc_format("%s%s%s", outer, body_prefixes[i], name + strlen(body_prefixes[own]));
+        found = tensor_files_find(files, other);
+        free(other);
+    }
+    return found;
+}
+
+static bool open_adapter(ModelSource *source, HubFiles files, Error *error) {
+    source->has_adapter = true;
+    return adapter_config_read(&source->adapter, source->adapter_folder, error) &&
+           (files == HUB_DESCRIPTION ||
+            tensor_files_open(&source->adapter_weights, source->adapter_folder, ADAPTER_STEM,
+                              error));
+}
+
+static char *resolve(const char *key, const char *name, const char *revision, HubFiles files,
+                     Error *error) {
+    char *folder = hub_resolve(name, revision, files, error);
+    if (!folder)
+        error_context(error, "%s", key);
+    return folder;
+}
+
+// Adapters that this run writes name their base, so that they load from any working directory.
+static void name_base(ModelSource *source, const char *name) {
+    char *absolute = realpath(name, NULL);
+    char *base = absolute ? absolute : alloc_string(name);
+    free(source->adapter.base_model);
+    source->adapter.base_model = base;
+}
+
+static bool find_folders(ModelSource *source, const Settings *settings, HubFiles files,
+                         Error *error) {
+    HubFiles base_files = settings->from_scratch ? HUB_DESCRIPTION : files;
+    const char *name = settings->model_name_or_path;
+    if (name) {
+        source->folder =
+            resolve("model_name_or_path", name, settings->model_revision, base_files, error);
+        if (!source->folder)
+            return false;
+    }
+    if (source->folder && folder_has_file(source->folder, ADAPTER_CONFIG_FILE) &&
+        !folder_has_file(source->folder, "config.json")) {
+        if (settings->adapter_name_or_path)
+            return fail_input(error,
+                              "model_name_or_path: %s is an adapter, and adapter_name_or_path "
+                              "names another. Give the base model in model_name_or_path.",
+                              name);
+        source->adapter_folder = source->folder;
+        source->folder = NULL;
+    } else if (settings->adapter_name_or_path) {
+        source->adapter_folder =
+            resolve("adapter_name_or_path", settings->adapter_name_or_path, NULL, files, error);
+        if (!source->adapter_folder)
+            return false;
+    }
+    if (source->adapter_folder && !open_adapter(source, files, error))
+        return false;
+    if (!source->folder) {
+        name = source->adapter.base_model;
+        if (!name)
+            return fail_input(error,
+                              "model_name_or_path must name the base model: a Hugging Face "
+                              "folder, or a hub id like HuggingFaceTB/SmolLM2-135M-Instruct.");
+        source->folder =
+            resolve("the adapter's base_model_name_or_path", name, NULL, base_files, error);
+        if (!source->folder) {
+            error_append(error, " Or give the base in model_name_or_path and the adapter in "
+                                "adapter_name_or_path.");
+            return false;
+        }
+    }
+    name_base(source, name);
+    return true;
+}
+
+static bool tensors_are_equal(const StoredTensor *a, const StoredTensor *b, bool *equal,
+                              Error *error) {
+    enum { BLOCK = 1 << 18 };
+    float *values = alloc_zeroed(2 * BLOCK, sizeof *values);
+    int64_t count = shape_count(a->shape);
+    bool ok = true;
+    *equal = shape_equal(a->shape, b->shape);
+    for (int64_t first = 0; ok && *equal && first < count; first += BLOCK) {
+        int64_t size = size_min(BLOCK, count - first);
+        ok = stored_tensor_read(a, first, size, TYPE_F32, values, error) &&
+             stored_tensor_read(b, first, size, TYPE_F32, values + BLOCK, error);
+        for (int64_t i = 0; i < size; i++)
+            *equal &= values[i] == values[BLOCK + i];
+    }
+    free(values);
+    return ok;
+}
+
+// As in transformers, a stored head that differs from the embedding overrules the config.
+static bool check_tied_head(ModelSource *source, Error *error) {
+    const StoredTensor *head = tensor_files_find(&source->weights, "lm_head.weight");
+    const StoredTensor *embedding = source_find_tensor(
+        &source->weights,
+        source->config.family == FAMILY_GPT2 ? "wte.weight" : "embed_tokens.weight");
+    if (!source->config.tied_head || !head || !embedding)
+        return true;
+    if (!tensors_are_equal(head, embedding, &source->config.tied_head, error))
+        return false;
+    if (!source->config.tied_head)
+        console_notice("tie_word_embeddings is set, but the stored lm_head differs from the "
+                       "embedding, so they stay untied.");
+    return true;
+}
+
+bool source_open(ModelSource *source, const Settings *settings, HubFiles files, Error *error) {
+    *source = (ModelSource){0};
+    if (!find_folders(source, settings, files, error) ||
+        !model_config_read(&source->config, source->folder, error))
+        return false;
+    return files == HUB_DESCRIPTION || settings->from_scratch ||
+           (tensor_files_open(&source->weights, source->folder, MODEL_STEM, error) &&
+            check_tied_head(source, error));
+}
+
+void source_plan_adapter(ModelSource *source, const Settings *settings) {
+    static const char *const keys[] = {"lora_r", "lora_alpha", "lora_dropout",
+                                       "lora_target_modules", "use_rslora"};
+    bool is_new = settings->use_peft && !source->has_adapter;
+    for (int i = 0; !is_new && i < COUNT_OF(keys); i++)
+        if (settings_given(settings, keys[i]))
+            console_notice("%s has no effect: %s.", keys[i],
+                           source->has_adapter ? "the adapter's own config holds"
+                                               : "use_peft is off, so all weights train");
+    if (!is_new)
+        return;
+    if (settings->from_scratch)
+        console_notice(
+            "this adapter's base is random: use it with from_scratch and the same seed.");
+    source->has_adapter = true;
+    source->adapter.rank = settings->lora_r;
+    source->adapter.alpha = settings->lora_alpha;
+    source->adapter.dropout = settings->lora_dropout;
+    source->adapter.rslora = settings->use_rslora;
+    for (int64_t i = 0; i < settings->lora_target_modules.count; i++)
+        string_list_add(&source->targets, settings->lora_target_modules.items[i]);
+    if (source->targets.count > 0)
+        return;
+    if (source->config.family == FAMILY_GPT2) {
+        string_list_add(&source->targets, "c_attn");
+    } else {
+        string_list_add(&source->targets, "q_proj");
+        string_list_add(&source->targets, "v_proj");
+    }
+}
+
+bool source_fingerprint(const ModelSource *source, uint64_t *fingerprint, Error *error) {
+    uint64_t base = 0;
+    uint64_t adapter = 0;
+    if (!tensor_files_fingerprint(&source->weights, &base, error) ||
+        !tensor_files_fingerprint(&source->adapter_weights, &adapter, error))
+        return false;
+    char *config = json_dumps(source->config.source, JSON_SORT_KEYS);
+    char *scale = alloc_format("%.9g %.9g", source->adapter.alpha, source->adapter.dropout);
+    *fingerprint = random_key(random_key(random_bits(base, adapter), config ? config : ""),
+                              source->adapter_folder ? scale : "");
+    free(config);
+    free(scale);
+    return true;
+}
+
+void source_close(ModelSource *source) {
+    free(source->folder);
+    free(source->adapter_folder);
+    model_config_free(&source->config);
+    adapter_config_free(&source->adapter);
+    tensor_files_close(&source->weights);
+    tensor_files_close(&source->adapter_weights);
+    string_list_free(&source->targets);
+    *source = (ModelSource){0};
+}

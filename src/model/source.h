@@ -1,0 +1,36 @@
+// Where a model comes from: its config, its weight files and its adapter.
+#pragma once
+
+#include "base/settings.h"
+#include "formats/adapter_config.h"
+#include "formats/hub.h"
+#include "formats/model_config.h"
+#include "formats/safetensors.h"
+
+#define ADAPTER_PREFIX "base_model.model."
+#define MODEL_STEM "model"
+#define ADAPTER_STEM "adapter_model"
+
+typedef struct {
+    char *folder;
+    ModelConfig config;
+    TensorFiles weights; // empty for a model from scratch
+    bool has_adapter;
+    AdapterConfig adapter;
+    // An adapter is either stored, or new and described by its targets.
+    char *adapter_folder;
+    TensorFiles adapter_weights;
+    StringList targets;
+} ModelSource;
+
+// model_name_or_path may also be an adapter, which names its base. With HUB_DESCRIPTION no weight
+// file is fetched or opened. The source must be closed even if this fails.
+bool source_open(ModelSource *source, const Settings *settings, HubFiles files, Error *error);
+// Adds the new adapter that use_peft asks for, unless there is a stored one.
+void source_plan_adapter(ModelSource *source, const Settings *settings);
+// Changes with the config and the weights that a run starts from.
+bool source_fingerprint(const ModelSource *source, uint64_t *fingerprint, Error *error);
+void source_close(ModelSource *source);
+
+// Also under the other prefixes that transformers' classes put before the same tensor.
+const StoredTensor *source_find_tensor(const TensorFiles *files, const char *name);

@@ -1,0 +1,28 @@
+// Parameters between the device and safetensors files, a block at a time.
+#pragma once
+
+#include "model/model.h"
+
+// Checks that the source's files hold every parameter in its shape. Reads no values.
+bool weights_check(const Model *model, Error *error);
+// Gives the parameters their stored values, or random ones where the source has no files for them.
+// With `frozen_only`, the trained ones are left for a checkpoint to fill.
+bool weights_load(Model *model, Stream *stream, uint64_t seed, bool frozen_only, Error *error);
+// Writes what trains as transformers or PEFT saves it, with its config. Fails, leaving what the
+// folder held, if a value isn't finite.
+bool weights_save(const Model *model, Stream *stream, NumberType type, const char *folder,
+                  Error *error);
+
+// The optimiser's state, beside what weights_save writes in a checkpoint.
+bool weights_save_optimiser(const Model *model, Stream *stream, const char *folder, Error *error);
+// Reads both back.
+bool weights_resume(Model *model, Stream *stream, const char *folder, Error *error);
+
+// What loading and saving share.
+#define OPTIMISER_STEM "optimizer"
+const StoredTensor *weights_find(const Model *model, const TensorFiles *files,
+                                 const Parameter *parameter);
+// For each tensor in the source's base or adapter files, whether it is still wanted though no
+// parameter stands for it. The caller frees the list.
+bool *weights_unused(const Model *model, bool in_adapter);
+char *weights_moment_name(const Parameter *parameter, Copy copy);

@@ -1,0 +1,180 @@
+#include "model/weights.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/random.h"
+
+enum { BLOCK = 1 << 20 }; // elements
+
+const StoredTensor *weights_find(const Model *model, const TensorFiles *files,
+                                 const Parameter *parameter) {
+    const StoredTensor *found = source_find_tensor(files, parameter->name);
+    if (!found && parameter == model->head) // either name may stand for a tied pair
+        found = tensor_files_find(files, "lm_head.weight");
+    return found;
+}
+
+static const TensorFiles *files_of(const Model *model, bool in_adapter) {
+    return in_adapter ? &model->source->adapter_weights : &model->source->weights;
+}
+
+static bool is_stored(const Model *model, const Parameter *parameter) {
+    return files_of(model, parameter->in_adapter)->shard_count > 0;
+}
+
+// Tables that old versions of transformers saved, and a copy of a tied head.
+static bool is_redundant(const Model *model, const char *name) {
+    return string_ends_with(name, ".attn.bias") || string_ends_with(name, ".attn.masked_bias") ||
+           string_ends_with(name, "rotary_emb.inv_freq") ||
+           (model->config->tied_head && strcmp(name, "lm_head.weight") == 0);
+}
+
+bool *weights_unused(const Model *model, bool in_adapter) {
+    const TensorFiles *files = files_of(model, in_adapter);
+    bool *unused = alloc_zeroed(files->count, sizeof *unused);
+    for (int64_t i = 0; i < files->count; i++)
+        unused[i] = !is_redundant(model, files->tensors[i].name);
+    for (int64_t i = 0; i < model->store.count; i++) {
+        const StoredTensor *found = weights_find(model, files, model->store.parameters[i]);
+        if (found)
+            unused[found - files->tensors] = false;
+    }
+    return unused;
+}
+
+char *weights_moment_name(const Parameter *parameter, Copy copy) {
+    return alloc_format("%s.%s", parameter->name, copy == COPY_MEAN ? "exp_avg" : "exp_avg_sq");
+}
+
+static bool check_tensor(const StoredTensor *tensor, const Parameter *parameter, const char *folder,
+                         Error *error) {
+    const char *remedy =
+        parameter->in_adapter
+            ? "Use the base model and the adapter_config.json that it was made with."
+            : "Check that config.json and the weights are of the same model.";
+    NumberType type;
+    if (!tensor)
+        return fail_input(error, "%s: the weights lack %s. %s", folder, parameter->name, remedy);
+    if (!shape_equal(tensor->shape, parameter->shape))
+        return fail_input(error, "%s: %s has the shape %s, but the config needs %s. %s",
+                          tensor->path, tensor->name, shape_label(tensor->shape).text,
+                          shape_label(parameter->shape).text, remedy);
+    return stored_tensor_type(tensor, &type) ||
+           fail_input(error, "%s: %s is %s. Use the model's bf16, f16 or f32 release.",
+                      tensor->path, tensor->name, tensor->dtype);
+}
+
+static bool check_unused(const Model *model, bool in_adapter, Error *error) {
+    const TensorFiles *files = files_of(model, in_adapter);
+    bool *unused = weights_unused(model, in_adapter);
+    const StoredTensor *first = NULL;
+    int64_t count = 0;
+    for (int64_t i = 0; i < files->count; i++)
+        if (unused[i] && count++ == 0)
+            first = &files->tensors[i];
+    free(unused);
+    if (in_adapter && first)
+        return fail_input(error,
+                          "%s: %s matches no linear layer in the model's blocks. Use the base "
+                          "model that the adapter was made for, or merge it with PEFT.",
+                          first->path, first->name);
+    if (in_adapter && files->shard_count > 0 && files->count == 0)
+        return fail_input(error, "%s: the adapter holds no tensors. Save it again.",
+                          model->source->adapter_folder);
+    if (first)
+        console_notice("%s stored tensors, such as %s, are no part of the model that config.json "
+                       "describes; a result keeps them as they are.",
+                       label_count(count).text, first->name);
+    return true;
+}
+
+bool weights_check(const Model *model, Error *error) {
+    const ModelSource *source = model->source;
+    for (int64_t i = 0; i < model->store.count; i++) {
+        const Parameter *parameter = model->store.parameters[i];
+        bool adapter = parameter->in_adapter;
+        if (is_stored(model, parameter) &&
+            !check_tensor(weights_find(model, files_of(model, adapter), parameter), parameter,
+                          adapter ? source->adapter_folder : source->folder, error))
+            return false;
+    }
+    return check_unused(model, true, error) && check_unused(model, false, error);
+}
+
+static void draw(const Parameter *parameter, uint64_t seed, int64_t first, int64_t count,
+                 float *values) {
+    Start start = parameter->start;
+    uint64_t key = random_key(seed, parameter->name);
+    int64_t cols = parameter->shape.sizes[parameter->shape.dimensions - 1];
+#pragma omp parallel for if (count == BLOCK)
+    for (int64_t i = 0; i < count; i++) {
+        float unit = start.distribution == START_NORMAL ? random_normal(key, first + i)
+                     : start.distribution == START_UNIFORM
+                         ? (float)(2 * random_uniform(key, first + i) - 1)
+                         : 1;
+        values[i] = (first + i) / cols + 1 == start.zero_row ? 0 : start.scale * unit;
+    }
+}
+
+// From `stored`, or at random if that is NULL.
+static bool fill(const Parameter *parameter, Copy copy, const StoredTensor *stored, uint64_t seed,
+                 Stream *stream, Error *error) {
+    int64_t total = shape_count(parameter->shape);
+    float *drawn = stored ? NULL : alloc_resize(NULL, size_min(total, BLOCK), sizeof *drawn);
+    void *block = alloc_resize(NULL, size_min(total, BLOCK), sizeof(float));
+    bool ok = true;
+    for (int64_t first = 0; ok && first < total; first += BLOCK) {
+        Tensor range = parameter_range(parameter, copy, first, size_min(BLOCK, total - first));
+        if (stored) {
+            ok = stored_tensor_read(stored, first, range.cols, range.type, block, error);
+        } else {
+            draw(parameter, seed, first, range.cols, drawn);
+            type_convert(block, range.type, drawn, TYPE_F32, range.cols);
+        }
+        if (ok)
+            op_upload(stream, (UploadArgs){range, block});
+        ok = ok && stream_wait(stream, error);
+    }
+    free(block);
+    free(drawn);
+    if (copy == COPY_MASTER && parameter->trains && parameter->type != TYPE_F32)
+        op_add(stream, (AddArgs){.out = parameter_range(parameter, COPY_VALUE, 0, total),
+                                 .x = parameter_range(parameter, COPY_MASTER, 0, total)});
+    return ok;
+}
+
+bool weights_load(Model *model, Stream *stream, uint64_t seed, bool frozen_only, Error *error) {
+    for (int64_t i = 0; i < model->store.count; i++) {
+        const Parameter *parameter = model->store.parameters[i];
+        const TensorFiles *files = files_of(model, parameter->in_adapter);
+        if (!(frozen_only && parameter->trains) &&
+            !fill(parameter, COPY_MASTER, weights_find(model, files, parameter), seed, stream,
+                  error))
+            return false;
+    }
+    return rotary_upload(model, stream, error);
+}
+
+bool weights_resume(Model *model, Stream *stream, const char *folder, Error *error) {
+    TensorFiles weights = {0};
+    TensorFiles moments = {0};
+    bool ok = tensor_files_open(&weights, folder,
+                                model->source->has_adapter ? ADAPTER_STEM : MODEL_STEM, error) &&
+              tensor_files_open(&moments, folder, OPTIMISER_STEM, error);
+    for (int64_t i = 0; ok && i < model->store.count; i++) {
+        static const Copy copies[] = {COPY_MASTER, COPY_MEAN, COPY_VARIANCE};
+        const Parameter *parameter = model->store.parameters[i];
+        for (int j = 0; ok && parameter->trains && j < COUNT_OF(copies); j++) {
+            char *name = weights_moment_name(parameter, copies[j]);
+            const StoredTensor *stored = copies[j] == COPY_MASTER
+                                             ? weights_find(model, &weights, parameter)
+                                             : tensor_files_find(&moments, name);
+            free(name);
+            ok = check_tensor(stored, parameter, folder, error) &&
+                 fill(parameter, copies[j], stored, 0, stream, error);
+        }
+    }
+    tensor_files_close(&weights);
+    tensor_files_close(&moments);
+    return ok;
+}

@@ -12,8 +12,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define PARTIAL_SUFFIX ".firn-partial"
+#include <xxhash.h>
 
 static bool fail_read(const char *path, Error *error) {
     return fail_input(error, "%s: cannot read it: %s. Check the path and its permissions.", path,
@@ -77,6 +76,36 @@ bool file_read_at(int descriptor, const char *path, void *bytes, int64_t size, i
     return true;
 }
 
+bool file_write_all(int descriptor, const char *path, const void *bytes, int64_t size,
+                    Error *error) {
+    for (int64_t done = 0; done < size;) {
+        ssize_t put = write(descriptor, (const char *)bytes + done, (size_t)(size - done));
+        if (put < 0 && errno != EINTR)
+            return fail_write(path, error);
+        done += size_max(put, 0);
+    }
+    return true;
+}
+
+bool file_hash(const char *path, uint64_t *hash, int64_t *size, Error *error) {
+    enum { BLOCK_BYTES = 1 << 20 };
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return fail_read(path, error);
+    XXH3_state_t *state = XXH3_createState();
+    char *block = alloc_resize(NULL, BLOCK_BYTES, 1);
+    ssize_t got = 0;
+    XXH3_64bits_reset(state);
+    for (*size = 0; (got = read(descriptor, block, BLOCK_BYTES)) > 0; *size += got)
+        XXH3_64bits_update(state, block, (size_t)got);
+    bool ok = got == 0 || fail_read(path, error);
+    *hash = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    free(block);
+    close(descriptor);
+    return ok;
+}
+
 bool atomic_open(AtomicFile *file, const char *path, Error *error) {
     *file = (AtomicFile){.descriptor = -1, .path = alloc_string(path)};
     // Exclusive creation keeps writers apart, also on other hosts of a shared file system.
@@ -94,13 +123,7 @@ bool atomic_open(AtomicFile *file, const char *path, Error *error) {
 }
 
 bool atomic_write(AtomicFile *file, const void *bytes, int64_t size, Error *error) {
-    for (int64_t done = 0; done < size;) {
-        ssize_t put = write(file->descriptor, (const char *)bytes + done, (size_t)(size - done));
-        if (put < 0 && errno != EINTR)
-            return fail_write(file->path, error);
-        done += size_max(put, 0);
-    }
-    return true;
+    return file_write_all(file->descriptor, file->path, bytes, size, error);
 }
 
 bool atomic_commit(AtomicFile *file, Error *error) {

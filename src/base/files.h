@@ -13,6 +13,11 @@ bool file_read(const char *path, Text *out, Error *error); // appends
 // Reads exactly `size` bytes; `path` only names the file in a message.
 bool file_read_at(int descriptor, const char *path, void *bytes, int64_t size, int64_t offset,
                   Error *error);
+bool file_write_all(int descriptor, const char *path, const void *bytes, int64_t size,
+                    Error *error);
+bool file_hash(const char *path, uint64_t *hash, int64_t *size, Error *error); // XXH3
+
+#define PARTIAL_SUFFIX ".firn-partial"
 
 // A file that appears under its name only once it is whole and on disk.
 typedef struct {

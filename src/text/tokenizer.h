@@ -33,6 +33,8 @@ bool tokenizer_set_end_token(Tokenizer *tokenizer, const char *token, Error *err
 // The id of a token as the vocabulary or the added tokens spell it, else -1. NULL gives -1.
 int32_t tokenizer_find(const Tokenizer *tokenizer, const char *token);
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
+// Whether it writes a space before the first word of a text, as SentencePiece does.
+bool tokenizer_marks_spaces(const Tokenizer *tokenizer);
 // Appends a token's bytes, which may end inside a character. An unknown id appends nothing.
 void tokenizer_decode(const Tokenizer *tokenizer, int32_t id, Text *out);
 

@@ -1,0 +1,217 @@
+#include "deliver/generation.h"
+
+#include "base/alloc.h"
+#include "base/files.h"
+#include "base/random.h"
+#include "data/codec.h"
+#include "deliver/sampling.h"
+#include "model/engine.h"
+
+#include <inttypes.h>
+
+enum { PROMPT_CHUNK = 512 };
+
+typedef struct {
+    const Settings *settings;
+    ModelSource source;
+    Codec codec;
+    Engine engine;
+    Tokens prompt;
+    bool is_chat;
+    int64_t capacity; // the prompt and the most tokens that may follow
+    json_t *end_tokens;
+    Batch batch;
+    float *logits;
+} Generator;
+
+static bool render_prompt(Generator *generator, RenderedChat *rendered, Error *error) {
+    const Settings *settings = generator->settings;
+    const Codec *codec = &generator->codec;
+    generator->is_chat = settings->chat == SWITCH_ON || settings->system_prompt ||
+                         (settings->chat == SWITCH_AUTO && codec->template);
+    if (!codec->tokenizer || (generator->is_chat && !codec->template)) {
+        *error = codec->tokenizer ? codec->no_template : codec->no_tokenizer;
+        return false;
+    }
+    if (!generator->is_chat) {
+        text_append_string(&rendered->text, settings->prompt);
+        return true;
+    }
+    json_t *messages = json_array();
+    const char *const turns[][2] = {{"system", settings->system_prompt},
+                                    {"user", settings->prompt}};
+    for (int i = 0; i < COUNT_OF(turns); i++)
+        if (turns[i][1])
+            json_array_append_new(
+                messages, json_pack("{s:s, s:o}", "role", turns[i][0], "content",
+                                    json_from_bytes(turns[i][1], (int64_t)strlen(turns[i][1]))));
+    bool ok = chat_render(codec->template, &(Chat){messages, .add_generation_prompt = true},
+                          rendered, error);
+    json_decref(messages);
+    return ok;
+}
+
+static bool encode_prompt(Generator *generator, Error *error) {
+    const ModelConfig *config = &generator->source.config;
+    Tokens *prompt = &generator->prompt;
+    RenderedChat rendered = {0};
+    bool ok = render_prompt(generator, &rendered, error);
+    if (ok) {
+        Encoder *encoder = encoder_create(generator->codec.tokenizer);
+        ok = encoder_encode(encoder, text_string(&rendered.text), rendered.text.length,
+                            !generator->is_chat, prompt, error);
+        encoder_free(encoder);
+    }
+    rendered_chat_free(&rendered);
+    for (int64_t i = 0; ok && i < prompt->count; i++)
+        ok = prompt->ids[i] < config->vocabulary ||
+             fail_input(error,
+                        "prompt: token %d is outside the model's vocabulary. Use the "
+                        "model's own tokenizer.",
+                        prompt->ids[i]);
+    int64_t limit = config->position_limit > 0 ? config->position_limit : INT32_MAX;
+    generator->capacity = size_min(prompt->count + generator->settings->max_new_tokens, limit);
+    return ok &&
+           (prompt->count > 0 || fail_input(error, "prompt: it gives no tokens. Add text.")) &&
+           (prompt->count < limit ||
+            fail_input(error,
+                       "prompt: its %" PRId64 " tokens fill the model's %" PRId64
+                       " positions. Shorten it.",
+                       prompt->count, limit));
+}
+
+static void add_ids(json_t *list, json_t *ids) {
+    if (json_array_extend(list, ids) != 0)
+        json_array_append(list, ids);
+}
+
+static void find_end_tokens(Generator *generator) {
+    const Codec *codec = &generator->codec;
+    json_t *list = generator->end_tokens = json_pack(
+        "[i,i]",
+        tokenizer_find(codec->tokenizer, tokenizer_role_token(codec->tokenizer, "eos_token")),
+        generator->is_chat ? chat_template_end_token(codec->template) : -1);
+    json_t *config =
+        json_folder_read(generator->source.folder, "generation_config.json", &(Error){0});
+    if (!generator->settings->from_scratch)
+        add_ids(list, json_object_get(config, "eos_token_id"));
+    json_decref(config);
+}
+
+static bool is_end_token(const Generator *generator, int32_t id) {
+    for (size_t i = 0; i < json_array_size(generator->end_tokens); i++) {
+        const json_t *end = json_array_get(generator->end_tokens, i);
+        if (json_is_integer(end) && json_integer_value(end) == id)
+            return true;
+    }
+    return false;
+}
+
+static void issue(Engine *engine, const Batch *batch, int64_t past, float *logits) {
+    Pass pass = pass_begin(engine->device, engine->model->type, batch);
+    pass.caches = true;
+    pass.past = past;
+    Tensor hidden = model_forward(engine->model, &pass, &engine->tape);
+    op_download(pass.stream,
+                (DownloadArgs){logits, head_logits(engine->model, &pass,
+                                                   tensor_rows(hidden, hidden.rows - 1, 1))});
+    pass_end(&pass);
+}
+
+static BatchShape chunk_shape(int64_t tokens) {
+    tokens = size_min(tokens, PROMPT_CHUNK);
+    return (BatchShape){.tokens = tokens, .samples = 1, .longest = tokens};
+}
+
+static void rehearse(Engine *engine, void *context) {
+    const Generator *generator = context;
+    Batch batch = {.shape = chunk_shape(generator->prompt.count)};
+    tape_reserve_cache(&engine->tape, engine->model, engine->device, generator->capacity);
+    issue(engine, &batch, generator->capacity - batch.shape.tokens, NULL);
+}
+
+// Leaves the logits of the token that follows `ids`, which stand from position `past` on.
+static bool consume(Generator *generator, const int32_t *ids, int64_t count, int64_t past,
+                    Error *error) {
+    Batch *batch = &generator->batch;
+    for (int64_t done = 0; done < count; done += PROMPT_CHUNK) {
+        batch->shape = chunk_shape(count - done);
+        for (int64_t i = 0; i < batch->shape.tokens; i++) {
+            batch->ids[i] = ids[done + i];
+            batch->positions[i] = (int32_t)(past + done + i);
+        }
+        batch->sample_starts[1] = (int32_t)batch->shape.tokens;
+        issue(&generator->engine, batch, past + done, generator->logits);
+        if (!stream_wait(generator->engine.stream, error))
+            return false;
+    }
+    return true;
+}
+
+static void emit(const Generator *generator, int32_t id, FILE *live, Generated *generated) {
+    Text piece = {0};
+    tokenizer_decode(generator->codec.tokenizer, id, &piece);
+    // SentencePiece starts an answer's first word with a space, too.
+    int64_t skipped = generator->is_chat && generated->tokens == 0 &&
+                      text_string(&piece)[0] == ' ' &&
+                      tokenizer_marks_spaces(generator->codec.tokenizer);
+    text_append(&generated->text, text_string(&piece) + skipped, piece.length - skipped);
+    if (live) {
+        fwrite(text_string(&piece) + skipped, 1, piece.length - skipped, live);
+        fflush(live);
+    }
+    generated->tokens++;
+    text_free(&piece);
+}
+
+static bool write_text(Generator *generator, FILE *live, Generated *generated, Error *error) {
+    const Settings *settings = generator->settings;
+    int64_t past = generator->prompt.count;
+    int64_t vocabulary = generator->source.config.vocabulary;
+    batch_create(&generator->batch, chunk_shape(past));
+    generator->logits = alloc_zeroed(vocabulary, sizeof *generator->logits);
+    generated->prompt_tokens = past;
+    bool ok = consume(generator, generator->prompt.ids, past, 0, error);
+    for (; ok && past < generator->capacity; past++) {
+        int32_t id = sampling_pick(settings, generator->logits, vocabulary,
+                                   random_uniform(settings->seed, past));
+        if (id < 0)
+            return fail_runtime(error, "the logits are not finite. Check the weights in %s.",
+                                generator->source.folder);
+        generated->ended = is_end_token(generator, id);
+        if (generated->ended)
+            break;
+        emit(generator, id, live, generated);
+        ok = past + 1 == generator->capacity || consume(generator, &id, 1, past, error);
+    }
+    return ok;
+}
+
+bool generation_run(const Settings *settings, FILE *live, Generated *generated, Error *error) {
+    *generated = (Generated){0};
+    if (!settings->prompt)
+        return fail_input(error, "prompt is missing. Give the text with --prompt.");
+    Generator generator = {.settings = settings};
+    ModelSource *source = &generator.source;
+    bool ok =
+        source_open(source, settings, HUB_WEIGHTS, error) &&
+        codec_open(&generator.codec, settings, source->folder, source->adapter_folder, error) &&
+        encode_prompt(&generator, error);
+    if (ok)
+        find_end_tokens(&generator);
+    EngineWork work = {.bf16 = settings->bf16,
+                       .positions = generator.capacity,
+                       .rehearse = rehearse,
+                       .context = &generator};
+    ok = ok && engine_plan(&generator.engine, source, settings, work, error) &&
+         engine_start(&generator.engine, settings->seed, false, error) &&
+         write_text(&generator, live, generated, error);
+    free(generator.logits);
+    batch_free(&generator.batch);
+    json_decref(generator.end_tokens);
+    tokens_free(&generator.prompt);
+    engine_close(&generator.engine);
+    codec_free(&generator.codec);
+    source_close(source);
+    return ok;
+}

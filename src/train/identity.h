@@ -1,0 +1,15 @@
+// What makes a run the same run: the settings that fix its result, its data and its model.
+#pragma once
+
+#include "base/settings.h"
+
+// Settings that are chosen to fit the device appear as given; see identity_set_layout.
+json_t *identity_create(const Settings *settings, uint64_t data, uint64_t model);
+void identity_set_layout(json_t *identity, bool bf16, bool recomputes);
+// A setting that is `auto` takes the value that the stored identity chose.
+Switch identity_choice(const json_t *stored, const char *key, Switch setting);
+// Names each difference.
+bool identity_check(const json_t *stored, const json_t *current, const Settings *settings,
+                    Error *error);
+// Gives a notice for each other setting that differs between two results of settings_to_json.
+void identity_report_changes(const json_t *stored, const json_t *current);

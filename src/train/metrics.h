@@ -1,0 +1,18 @@
+// metrics.jsonl: a line for each logged step.
+#pragma once
+
+#include "base/json.h"
+
+typedef struct {
+    char *path;
+    int descriptor;
+} Metrics;
+
+// Keeps the lines up to `step`, where the run goes on, and drops later and torn ones. The members
+// of `addition`, which may be NULL, are added to the line of that step.
+bool metrics_open(Metrics *metrics, const char *folder, int64_t step, json_t *addition,
+                  Error *error);
+bool metrics_append(Metrics *metrics, const json_t *line, Error *error);
+// Call it before a checkpoint, so that the steps that it covers are never missing.
+void metrics_sync(Metrics *metrics);
+void metrics_close(Metrics *metrics);

@@ -1,0 +1,141 @@
+#include "train/run_folder.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/files.h"
+#include "train/checkpoints.h"
+#include "train/manifest.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#define RECORD_FILE "firn_run.json"
+#define LOCK_FILE ".lock"
+
+enum { FORMAT = 1 };
+
+// The system drops the lock however its process ends, so none is ever stale.
+static bool take_lock(RunFolder *folder, Error *error) {
+    char *path = path_join(folder->path, LOCK_FILE);
+    folder->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    free(path);
+    if (folder->lock < 0)
+        return fail_input(error, "cannot write to %s: %s. Choose another folder.", folder->path,
+                          strerror(errno));
+    if (flock(folder->lock, LOCK_EX | LOCK_NB) == 0)
+        return true;
+    if (errno == EWOULDBLOCK) {
+        folder->created = false;
+        return fail_input(error,
+                          "%s is in use by another firn process. Wait for that to end, or choose "
+                          "another folder.",
+                          folder->path);
+    }
+    console_warning("the file system of %s has no locks (%s): start only one run in it.",
+                    folder->path, strerror(errno));
+    return true;
+}
+
+// Checkpoints that were copied here without the record still make it firn's.
+static bool check_ownership(const char *path, Error *error) {
+    StringList names = {0};
+    bool ok = folder_list(path, &names, error);
+    const char *foreign = NULL;
+    bool own = false;
+    for (int64_t i = 0; i < names.count; i++) {
+        const char *name = names.items[i];
+        char *inner = path_join(path, name);
+        own |= checkpoint_step(name) > 0 && folder_has_file(inner, MANIFEST_FILE);
+        free(inner);
+        if (checkpoint_step(name) > 0 || string_ends_with(name, ".safetensors") ||
+            strcmp(name, "config.json") == 0 || strcmp(name, "adapter_config.json") == 0 ||
+            strcmp(name, "tokenizer.json") == 0 || strcmp(name, "metrics.jsonl") == 0)
+            foreign = name;
+    }
+    if (ok && foreign && !own)
+        ok = fail_input(error,
+                        "%s holds %s, which is not from a run of firn and could be overwritten. "
+                        "Choose another folder.",
+                        path, foreign);
+    string_list_free(&names);
+    return ok;
+}
+
+static bool read_record(RunFolder *folder, Error *error) {
+    json_t *record = json_folder_read(folder->path, RECORD_FILE, error);
+    int64_t format = json_integer_value(json_object_get(record, "format"));
+    bool ok = true;
+    if (format > FORMAT) {
+        ok = fail_input(error,
+                        "%s/" RECORD_FILE " has format %" PRId64 ", and this firn reads up to %d. "
+                        "Upgrade firn.",
+                        folder->path, format, FORMAT);
+    } else if (format == FORMAT && json_is_object(json_object_get(record, "identity"))) {
+        folder->identity = json_incref(json_object_get(record, "identity"));
+        folder->result = json_incref(json_object_get(record, "result"));
+    } else {
+        console_warning("%s/" RECORD_FILE " is damaged; going by the checkpoints.", folder->path);
+        ok = check_ownership(folder->path, error);
+    }
+    json_decref(record);
+    folder->settings = json_folder_read(folder->path, SETTINGS_FILE, &(Error){0});
+    return ok;
+}
+
+bool run_folder_open(RunFolder *folder, const char *path, Error *error) {
+    *folder = (RunFolder){.path = path, .lock = -1, .created = !path_is_folder(path)};
+    bool ok = folder_create(path, error) &&
+              (folder_has_file(path, RECORD_FILE) || check_ownership(path, error)) &&
+              take_lock(folder, error) &&
+              (!folder_has_file(path, RECORD_FILE) || read_record(folder, error));
+    if (!ok) {
+        error->kind = ERROR_INPUT;
+        error_context(error, "output_dir");
+    }
+    return ok;
+}
+
+static bool write_record(const RunFolder *folder, json_t *identity, json_t *result, Error *error) {
+    json_t *record =
+        json_pack("{s:i, s:O, s:O*}", "format", FORMAT, "identity", identity, "result", result);
+    bool ok = json_folder_write(folder->path, RECORD_FILE, record, error);
+    json_decref(record);
+    return ok;
+}
+
+bool run_folder_begin(RunFolder *folder, json_t *identity, const json_t *settings, Error *error) {
+    StringList names = {0};
+    bool ok = folder_list(folder->path, &names, error);
+    for (int64_t i = 0; ok && i < names.count; i++) {
+        char *path = path_join(folder->path, names.items[i]);
+        ok = !atomic_is_partial(names.items[i]) || path_remove(path, error);
+        free(path);
+    }
+    string_list_free(&names);
+    folder->created = false;
+    return ok && write_record(folder, identity, NULL, error) &&
+           json_folder_write(folder->path, SETTINGS_FILE, settings, error);
+}
+
+bool run_folder_finish(RunFolder *folder, json_t *identity, json_t *result, Error *error) {
+    return write_record(folder, identity, result, error);
+}
+
+void run_folder_close(RunFolder *folder) {
+    if (folder->created && folder->lock >= 0) {
+        char *lock = path_join(folder->path, LOCK_FILE);
+        unlink(lock);
+        rmdir(folder->path);
+        free(lock);
+    }
+    if (folder->lock >= 0)
+        close(folder->lock);
+    json_decref(folder->identity);
+    json_decref(folder->settings);
+    json_decref(folder->result);
+    *folder = (RunFolder){.lock = -1};
+}

@@ -1,0 +1,23 @@
+// A run's output_dir: who may write to it, and the record of which run it holds.
+#pragma once
+
+#include "base/json.h"
+
+#define SETTINGS_FILE "resolved_settings.json"
+
+typedef struct {
+    const char *path;
+    int lock; // a descriptor, or -1
+    bool created;
+    // From an earlier start, else NULL. The result is there only if the run finished.
+    json_t *identity, *settings, *result;
+} RunFolder;
+
+// Creates and locks the folder, and reads its record. Refuses a folder in use, and one that holds
+// a model that no run of firn wrote. It must be closed even if this fails.
+bool run_folder_open(RunFolder *folder, const char *path, Error *error);
+// Removes what killed processes left half written, and records the run as unfinished.
+bool run_folder_begin(RunFolder *folder, json_t *identity, const json_t *settings, Error *error);
+bool run_folder_finish(RunFolder *folder, json_t *identity, json_t *result, Error *error);
+// Also removes a folder that it created if no run began in it.
+void run_folder_close(RunFolder *folder);

@@ -1,0 +1,236 @@
+// The training loop: step, evaluate, log, save, and stop when asked to.
+#include "train/trainer.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/random.h"
+#include "model/weights.h"
+#include "train/optimiser.h"
+#include "train/stop.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+// A slow shared file system's bytes a second, assumed until a checkpoint has been timed.
+static const double cautious_write_rate = 100e6;
+
+typedef struct {
+    double gradient_norm, rate, seconds;
+    FeedTotals totals;
+} Step;
+
+// What this process has measured, for the ETA and for max_time.
+typedef struct {
+    Progress progress;
+    int64_t steps, tokens;
+    double step_seconds, slowest_step, evaluation_seconds, save_seconds, saved_at;
+} Pace;
+
+void trainer_rehearse(Engine *engine, void *context) {
+    const Trainer *trainer = context;
+    feed_rehearse(&trainer->training, engine);
+    feed_rehearse(&trainer->held_out, engine);
+    optimiser_measure(engine, NULL);
+    optimiser_update(engine, trainer->settings, 1, 0, 0);
+}
+
+static bool fail_diverged(const char *what, int64_t step, Error *error) {
+    return fail_runtime(error,
+                        "%s is not finite at step %" PRId64 ". Lower learning_rate, add warm-up or "
+                        "check the model's weights, and start again in a new output_dir.",
+                        what, step);
+}
+
+static bool take_step(Trainer *trainer, Step *step, Error *error) {
+    Engine *engine = &trainer->engine;
+    int64_t number = trainer->step + 1;
+    double start = clock_seconds();
+    *step = (Step){.rate = schedule_rate(&trainer->schedule, number)};
+    if (!feed_run(&trainer->training, engine, schedule_rows(&trainer->schedule, number),
+                  random_bits(trainer->settings->seed, number), &step->totals, error))
+        return false;
+    float squares = 0;
+    optimiser_measure(engine, &squares);
+    if (!stream_wait(engine->stream, error))
+        return false;
+    if (!isfinite(step->totals.loss) || !isfinite(squares))
+        return fail_diverged(isfinite(step->totals.loss) ? "the gradient" : "the loss", number,
+                             error);
+    step->gradient_norm = sqrt((double)squares);
+    optimiser_update(engine, trainer->settings, number, step->rate, step->gradient_norm);
+    if (!stream_wait(engine->stream, error))
+        return false;
+    step->seconds = clock_seconds() - start;
+    trainer->step = number;
+    trainer->loss = step->totals.loss / (double)step->totals.labels;
+    trainer->eval_loss = NAN;
+    stop_note_progress();
+    return true;
+}
+
+static bool evaluate(Trainer *trainer, Error *error) {
+    FeedTotals totals;
+    if (!feed_evaluate(&trainer->held_out, &trainer->engine, &totals, error))
+        return false;
+    if (!isfinite(totals.loss))
+        return fail_diverged("the held-out loss", trainer->step, error);
+    trainer->eval_loss = totals.loss / (double)totals.labels;
+    console_print("step %" PRId64 "  eval_loss %.4f", trainer->step, trainer->eval_loss);
+    return true;
+}
+
+static void add_losses(const Trainer *trainer, json_t *object) {
+    json_object_set_new(object, "loss", json_finite(trainer->loss));
+    if (!isnan(trainer->eval_loss))
+        json_object_set_new(object, "eval_loss", json_real(trainer->eval_loss));
+}
+
+static bool log_step(Trainer *trainer, const Step *step, Error *error) {
+    json_t *line = json_pack("{s:I}", "step", (json_int_t)trainer->step);
+    add_losses(trainer, line);
+    json_object_update_new(
+        line, json_pack("{s:f, s:f, s:f, s:I, s:I, s:f, s:f, s:I}", "grad_norm",
+                        step->gradient_norm, "learning_rate", step->rate, "epoch",
+                        (double)trainer->step / (double)trainer->schedule.epoch_steps, "tokens",
+                        (json_int_t)step->totals.tokens, "label_tokens",
+                        (json_int_t)step->totals.labels, "step_seconds", step->seconds,
+                        "tokens_per_second", (double)step->totals.tokens / step->seconds,
+                        "memory_bytes", (json_int_t)device_total_bytes(trainer->engine.device)));
+    bool ok = metrics_append(&trainer->metrics, line, error);
+    json_decref(line);
+    return ok;
+}
+
+static void show_step(const Trainer *trainer, const Step *step, Pace *pace, bool logged) {
+    int64_t steps = trainer->schedule.steps;
+    pace->steps++;
+    pace->tokens += step->totals.tokens;
+    pace->step_seconds += step->seconds;
+    pace->slowest_step = fmax(pace->slowest_step, step->seconds);
+    double left = (double)(steps - trainer->step) * pace->step_seconds / (double)pace->steps;
+    progress_show(
+        &pace->progress, (double)trainer->step / (double)steps, logged || pace->steps == 1,
+        "step %" PRId64 "/%" PRId64 "  loss %.4f  %s tokens/s  ETA %s", trainer->step, steps,
+        trainer->loss, label_count(llround((double)pace->tokens / pace->step_seconds)).text,
+        label_duration(left).text);
+}
+
+static bool write_model(const Trainer *trainer, NumberType type, const char *folder, Error *error) {
+    return weights_save(trainer->engine.model, trainer->engine.stream, type, folder, error) &&
+           codec_save(&trainer->codec, folder, error);
+}
+
+static bool write_checkpoint(void *context, const char *folder, Error *error) {
+    const Trainer *trainer = context;
+    return write_model(trainer, TYPE_F32, folder, error) &&
+           weights_save_optimiser(trainer->engine.model, trainer->engine.stream, folder, error);
+}
+
+static bool save(Trainer *trainer, Pace *pace, Error *error) {
+    if (trainer->saved_step == trainer->step)
+        return true;
+    double start = clock_seconds();
+    Checkpoint checkpoint = {trainer->step, json_pack("{s:O}", "identity", trainer->identity)};
+    add_losses(trainer, checkpoint.state);
+    metrics_sync(&trainer->metrics);
+    bool ok = checkpoint_write(trainer->folder.path, checkpoint, write_checkpoint, trainer, error);
+    json_decref(checkpoint.state);
+    if (!ok)
+        return false;
+    trainer->saved_step = trainer->step;
+    pace->saved_at = clock_seconds();
+    pace->save_seconds = pace->saved_at - start;
+    return checkpoints_prune(trainer->folder.path, trainer->settings->save_total_limit, error);
+}
+
+static bool evaluation_is_due(const Trainer *trainer, int64_t step) {
+    return trainer->held_out.order &&
+           schedule_is_due(&trainer->schedule, trainer->schedule.eval_every, step);
+}
+
+static bool save_is_due(const Trainer *trainer, const Pace *pace) {
+    const Settings *settings = trainer->settings;
+    if (settings->save_interval > 0 && clock_seconds() - pace->saved_at >= settings->save_interval)
+        return true;
+    return strcmp(settings->save_strategy, "no") != 0 &&
+           schedule_is_due(&trainer->schedule, trainer->schedule.save_every, trainer->step);
+}
+
+// Whether another step and a checkpoint would end after max_time. A job takes at least one step.
+static bool time_is_up(const Trainer *trainer, const Pace *pace) {
+    double needed = pace->slowest_step + pace->save_seconds +
+                    (evaluation_is_due(trainer, trainer->step + 1) ? pace->evaluation_seconds : 0);
+    return trainer->settings->max_time > 0 && pace->steps > 0 &&
+           clock_seconds() - trainer->started_at + 1.25 * needed > trainer->settings->max_time;
+}
+
+static bool advance(Trainer *trainer, Pace *pace, Error *error) {
+    if (time_is_up(trainer, pace)) {
+        error_set(error, ERROR_STOPPED, "stopped for max_time");
+        return false;
+    }
+    Step step;
+    if (!take_step(trainer, &step, error))
+        return false;
+    bool evaluates = evaluation_is_due(trainer, trainer->step);
+    bool logs = evaluates ||
+                schedule_is_due(&trainer->schedule, trainer->schedule.log_every, trainer->step);
+    show_step(trainer, &step, pace, logs);
+    double start = clock_seconds();
+    bool ok = !evaluates || evaluate(trainer, error);
+    if (evaluates)
+        pace->evaluation_seconds = clock_seconds() - start;
+    // The step stands in the log even if its evaluation was interrupted.
+    return (!logs || log_step(trainer, &step, error)) && ok &&
+           (!save_is_due(trainer, pace) || save(trainer, pace, error));
+}
+
+// For a run that was stopped during its last evaluation.
+static bool catch_up_evaluation(Trainer *trainer, Error *error) {
+    if (!trainer->held_out.order || !isnan(trainer->eval_loss))
+        return true;
+    if (!evaluate(trainer, error))
+        return false;
+    json_t *addition = json_pack("{s:f}", "eval_loss", trainer->eval_loss);
+    metrics_close(&trainer->metrics);
+    bool ok = metrics_open(&trainer->metrics, trainer->folder.path, trainer->step, addition, error);
+    json_decref(addition);
+    return ok;
+}
+
+static void explain_end(const Trainer *trainer, Error *error) {
+    if (error->kind == ERROR_STOPPED)
+        error_append(error, " after step %" PRId64 ". Run the same command to go on.",
+                     trainer->step);
+    else
+        error->kind = ERROR_RUNTIME; // work has been done, so this is no refusal
+    if (trainer->saved_step > 0)
+        error_append(error, " The last good checkpoint is %s/checkpoint-%" PRId64 ".",
+                     trainer->folder.path, trainer->saved_step);
+}
+
+bool trainer_complete(Trainer *trainer, Error *error) {
+    double checkpoint_bytes = 12 * (double)store_count(&trainer->engine.model->store, true);
+    Pace pace = {.saved_at = clock_seconds(),
+                 .save_seconds = checkpoint_bytes / cautious_write_rate};
+    stop_defer();
+    bool ok = true;
+    while (ok && trainer->step < trainer->schedule.steps)
+        ok = advance(trainer, &pace, error);
+    progress_end(&pace.progress);
+    NumberType type = strcmp(trainer->settings->save_dtype, "bfloat16") == 0 ? TYPE_BF16 : TYPE_F32;
+    if (ok && catch_up_evaluation(trainer, error) &&
+        write_model(trainer, type, trainer->folder.path, error))
+        return true;
+    if (error->kind == ERROR_STOPPED)
+        save(trainer, &pace, error); // a failure replaces the error
+    explain_end(trainer, error);
+    return false;
+}
+
+json_t *trainer_result(const Trainer *trainer, bool finished) {
+    json_t *result = json_pack("{s:I}", "steps", (json_int_t)trainer->step);
+    add_losses(trainer, result);
+    json_object_set_new(result, "finished", json_boolean(finished));
+    return result;
+}

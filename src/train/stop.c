@@ -1,0 +1,57 @@
+#include "train/stop.h"
+
+#include "base/alloc.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+static const struct {
+    int number;
+    const char *name;
+} watched[] = {
+    {SIGUSR1, "SIGUSR1"}, {SIGUSR2, "SIGUSR2"}, {SIGTERM, "SIGTERM"}, {SIGINT, "Ctrl-C"}};
+
+static atomic_int received;
+static atomic_bool deferred, progressed;
+
+static bool is_urgent(int number) {
+    return number == SIGTERM || number == SIGINT;
+}
+
+static void on_signal(int number) {
+    static const char message[] = "\nfirn: stopped. Run the same command to go on.\n";
+    if ((is_urgent(number) && !deferred) || (number == SIGINT && received == SIGINT)) {
+        ssize_t written = write(STDERR_FILENO, message, sizeof message - 1);
+        (void)written;
+        _exit(ERROR_STOPPED);
+    }
+    if (!is_urgent(received) || number == SIGINT)
+        received = number;
+}
+
+void stop_watch(void) {
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+    for (int i = 0; i < COUNT_OF(watched); i++)
+        sigaction(watched[i].number, &action, NULL);
+    signal(SIGPIPE, SIG_IGN); // Ctrl-C also ends a `tee` that reads the log
+}
+
+void stop_defer(void) {
+    deferred = true;
+}
+
+void stop_note_progress(void) {
+    progressed = true;
+}
+
+bool stop_requested(void) {
+    return received != 0 && (progressed || is_urgent(received));
+}
+
+bool stop_fail(Error *error) {
+    for (int i = 0; i < COUNT_OF(watched); i++)
+        if (watched[i].number == received)
+            error_set(error, ERROR_STOPPED, "stopped by %s", watched[i].name);
+    return false;
+}

@@ -1,0 +1,197 @@
+// Sets a run up: its inputs, its place in the folder, its layout. All refusals come from here.
+#include "train/trainer.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/files.h"
+#include "model/weights.h"
+#include "train/identity.h"
+#include "train/stop.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static void create_feeds(Trainer *trainer) {
+    const Settings *settings = trainer->settings;
+    int64_t batch = settings->per_device_train_batch_size;
+    int64_t eval_batch = settings->per_device_eval_batch_size;
+    if (!settings_given(settings, "per_device_eval_batch_size"))
+        eval_batch = size_min(eval_batch, batch);
+    feed_create(&trainer->training, trainer->splits.train,
+                (OrderOptions){settings->packing ? settings->max_length : 0,
+                               settings->shuffle_dataset, settings->seed},
+                batch, true);
+    feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0}, eval_batch, false);
+    trainer->schedule = schedule_create(settings, order_rows(trainer->training.order));
+}
+
+static bool open_inputs(Trainer *trainer, Error *error) {
+    const Settings *settings = trainer->settings;
+    ModelSource *source = &trainer->source;
+    if (!source_open(source, settings, HUB_WEIGHTS, error))
+        return false;
+    source_plan_adapter(source, settings);
+    ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
+    uint64_t model = 0;
+    if (!codec_open(&trainer->codec, settings, source->folder, source->adapter_folder, error) ||
+        !splits_open(&trainer->splits, settings, &trainer->codec, limits, error) ||
+        !source_fingerprint(source, &model, error))
+        return false;
+    create_feeds(trainer);
+    trainer->identity =
+        identity_create(settings, dataset_fingerprint(trainer->splits.train), model);
+    return true;
+}
+
+static bool check_same_run(const Trainer *trainer, const json_t *stored, Error *error) {
+    if (identity_check(stored, trainer->identity, trainer->settings, error))
+        return true;
+    error_context(error, "%s holds a run that can't go on with these changes",
+                  trainer->folder.path);
+    error_append(error, ". Undo them to resume, or choose another output_dir.");
+    return false;
+}
+
+static bool has_result_files(const Trainer *trainer) {
+    const char *path = trainer->folder.path;
+    if (trainer->source.has_adapter)
+        return folder_has_file(path, ADAPTER_STEM ".safetensors");
+    return folder_has_file(path, MODEL_STEM ".safetensors") ||
+           folder_has_file(path, MODEL_STEM ".safetensors.index.json");
+}
+
+static double number_or_nan(const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+// Finds the step to go on from. *stored is the identity of the run so far, or NULL.
+static bool find_start(Trainer *trainer, int64_t finished_steps, json_t **stored, Error *error) {
+    const char *path = trainer->folder.path;
+    Checkpoint checkpoint;
+    if (!checkpoints_find(path, &checkpoint, error))
+        return false;
+    *stored = json_incref(json_object_get(checkpoint.state, "identity"));
+    trainer->step = trainer->saved_step = checkpoint.step;
+    trainer->loss = number_or_nan(checkpoint.state, "loss");
+    trainer->eval_loss = number_or_nan(checkpoint.state, "eval_loss");
+    json_decref(checkpoint.state);
+    if (*stored && !check_same_run(trainer, *stored, error))
+        return false;
+    if (size_max(checkpoint.step, finished_steps) > trainer->schedule.steps)
+        return fail_input(error,
+                          "%s has reached step %" PRId64 ", but max_steps and num_train_epochs now "
+                          "give %" PRId64 ". Raise them, or choose another output_dir.",
+                          path, size_max(checkpoint.step, finished_steps), trainer->schedule.steps);
+    if (finished_steps > 0 && checkpoint.step == 0)
+        return fail_input(error,
+                          "%s holds a finished run of %" PRId64 " steps and no checkpoint to take "
+                          "it further. Restore max_steps and num_train_epochs, or train on from "
+                          "its result in another output_dir.",
+                          path, finished_steps);
+    if (checkpoint.step == 0 && trainer->folder.identity)
+        console_warning("%s holds an earlier start, but no checkpoint: starting again from step 0.",
+                        path);
+    return true;
+}
+
+static void describe_run(const Trainer *trainer) {
+    const Settings *settings = trainer->settings;
+    const Schedule *schedule = &trainer->schedule;
+    engine_describe(&trainer->engine);
+    console_print("steps    %s of %" PRId64 " x %" PRId64 " %s; %s an epoch",
+                  label_count(schedule->steps).text, settings->per_device_train_batch_size,
+                  settings->gradient_accumulation_steps, settings->packing ? "rows" : "samples",
+                  label_count(schedule->epoch_steps).text);
+    if (trainer->source.config.has_dropout)
+        console_notice("the dropout in the model's config.json is not applied.");
+    if (schedule->warmup == 0 && (settings->warmup_steps > 0 || settings->warmup_ratio > 0))
+        console_notice("lr_scheduler_type constant has no warm-up; constant_with_warmup has.");
+    if (trainer->training.worst.longest > trainer->source.config.positions)
+        console_warning("samples of up to %" PRId64 " tokens exceed the %" PRId64
+                        " positions that the model was built for.",
+                        trainer->training.worst.longest, trainer->source.config.positions);
+    if (trainer->step > 0)
+        console_print("resuming from %s/checkpoint-%" PRId64, trainer->folder.path, trainer->step);
+}
+
+static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
+    const Settings *settings = trainer->settings;
+    Engine *engine = &trainer->engine;
+    EngineWork work = {
+        .trains = true,
+        .bf16 = identity_choice(stored, "bf16", settings->bf16),
+        .recompute =
+            identity_choice(stored, "gradient_checkpointing", settings->gradient_checkpointing),
+        .positions = size_max(trainer->training.worst.longest, trainer->held_out.worst.longest),
+        .rehearse = trainer_rehearse,
+        .context = trainer};
+    if (!engine_plan(engine, &trainer->source, settings, work, error))
+        return false;
+    identity_set_layout(trainer->identity, engine->model->type == TYPE_BF16, engine->recomputes);
+    describe_run(trainer);
+    char *checkpoint = checkpoint_path(trainer->folder.path, trainer->step);
+    bool ok =
+        engine_start(engine, settings->seed, trainer->step > 0, error) &&
+        (trainer->step == 0 || weights_resume(engine->model, engine->stream, checkpoint, error));
+    free(checkpoint);
+    return ok;
+}
+
+// The first change to the folder.
+static bool begin(Trainer *trainer, Error *error) {
+    const char *path = trainer->folder.path;
+    json_t *resolved = settings_to_json(trainer->settings, COMMAND_TRAIN);
+    json_object_update_existing(resolved, trainer->identity);
+    identity_report_changes(trainer->folder.settings, resolved);
+    bool ok = run_folder_begin(&trainer->folder, trainer->identity, resolved, error) &&
+              checkpoints_set_aside(path, trainer->step, error) &&
+              checkpoints_prune(path, trainer->settings->save_total_limit, error) &&
+              metrics_open(&trainer->metrics, path, trainer->step, NULL, error);
+    json_decref(resolved);
+    return ok;
+}
+
+static bool run(Trainer *trainer, json_t **result, Error *error) {
+    RunFolder *folder = &trainer->folder;
+    if (!run_folder_open(folder, trainer->settings->output_dir, error) ||
+        !open_inputs(trainer, error))
+        return false;
+    if (folder->result && !check_same_run(trainer, folder->identity, error))
+        return false;
+    int64_t finished_steps = folder->result && has_result_files(trainer)
+                                 ? json_integer_value(json_object_get(folder->result, "steps"))
+                                 : 0;
+    if (finished_steps == trainer->schedule.steps) {
+        console_print("%s is already finished.", folder->path);
+        *result = json_incref(folder->result);
+        return true;
+    }
+    json_t *stored = NULL;
+    bool ok = find_start(trainer, finished_steps, &stored, error) &&
+              load_model(trainer, stored, error) && begin(trainer, error);
+    json_decref(stored);
+    if (!ok)
+        return false;
+    ok = trainer_complete(trainer, error);
+    if (ok || error->kind == ERROR_STOPPED)
+        *result = trainer_result(trainer, ok);
+    return ok && run_folder_finish(folder, trainer->identity, *result, error);
+}
+
+bool train_run(const Settings *settings, json_t **result, Error *error) {
+    Trainer trainer = {.settings = settings, .started_at = clock_seconds()};
+    *result = NULL;
+    stop_watch();
+    bool ok = run(&trainer, result, error);
+    json_decref(trainer.identity);
+    metrics_close(&trainer.metrics);
+    engine_close(&trainer.engine);
+    feed_free(&trainer.training);
+    feed_free(&trainer.held_out);
+    splits_free(&trainer.splits);
+    codec_free(&trainer.codec);
+    source_close(&trainer.source);
+    run_folder_close(&trainer.folder);
+    return ok;
+}

@@ -1,0 +1,34 @@
+// A training run from its settings to its result.
+#pragma once
+
+#include "train/checkpoints.h"
+#include "train/feed.h"
+#include "train/metrics.h"
+#include "train/run_folder.h"
+#include "train/schedule.h"
+
+// Starts or resumes the run. *result (steps, loss, finished, ...) is also set when the run stops
+// early with ERROR_STOPPED; the caller releases it.
+bool train_run(const Settings *settings, json_t **result, Error *error);
+
+// Shared by trainer.c, which sets a run up, and steps.c, which takes it to its end.
+typedef struct {
+    const Settings *settings;
+    double started_at;
+    RunFolder folder;
+    ModelSource source;
+    Codec codec;
+    Splits splits;
+    Feed training, held_out;
+    Schedule schedule;
+    Engine engine;
+    Metrics metrics;
+    json_t *identity;
+    int64_t step, saved_step; // the last that was taken, and that a checkpoint holds
+    double loss, eval_loss;   // of that step; NaN where it wasn't measured
+} Trainer;
+
+void trainer_rehearse(Engine *engine, void *trainer);
+// Takes the steps that are left, and writes the result.
+bool trainer_complete(Trainer *trainer, Error *error);
+json_t *trainer_result(const Trainer *trainer, bool finished);

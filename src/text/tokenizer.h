@@ -3,6 +3,8 @@
 
 #include "base/strings.h"
 
+#include <jansson.h>
+
 typedef struct Tokenizer Tokenizer; // immutable once open, so threads may share it
 typedef struct Encoder Encoder;     // one thread's scratch space and word cache
 
@@ -26,13 +28,16 @@ bool tokenizer_save(const Tokenizer *tokenizer, const char *folder, Error *error
 int64_t tokenizer_size(const Tokenizer *tokenizer); // the largest id plus one
 // Changes whenever the ids of any text could.
 uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer);
-// The text of "bos_token", "eos_token", "pad_token" or "unk_token"; NULL if there is none.
+// The text of "bos_token", "eos_token", "pad_token" and the like; NULL if there is none.
 const char *tokenizer_role_token(const Tokenizer *tokenizer, const char *role);
+const json_t *tokenizer_roles(const Tokenizer *tokenizer); // all of them, as an object
 // Makes another token of the vocabulary the end token. Call it before sharing the tokenizer.
 bool tokenizer_set_end_token(Tokenizer *tokenizer, const char *token, Error *error);
 // The id of a token as the vocabulary or the added tokens spell it, else -1. NULL gives -1.
 int32_t tokenizer_find(const Tokenizer *tokenizer, const char *token);
-bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
+// The first special token that the text spells, and its place; else -1.
+int32_t tokenizer_find_special(const Tokenizer *tokenizer, const char *text, int64_t length,
+                               int64_t *start, int64_t *end);
 // Whether it writes a space before the first word of a text, as SentencePiece does.
 bool tokenizer_marks_spaces(const Tokenizer *tokenizer);
 // Appends a token's bytes, which may end inside a character. An unknown id appends nothing.

@@ -34,7 +34,7 @@ static bool render_prompt(Generator *generator, RenderedChat *rendered, Error *e
         return false;
     }
     if (!generator->is_chat) {
-        text_append_string(&rendered->text, settings->prompt);
+        text_append_string(&rendered->output.text, settings->prompt);
         return true;
     }
     json_t *messages = json_array();
@@ -58,8 +58,8 @@ static bool encode_prompt(Generator *generator, Error *error) {
     bool ok = render_prompt(generator, &rendered, error);
     if (ok) {
         Encoder *encoder = encoder_create(generator->codec.tokenizer);
-        ok = encoder_encode(encoder, text_string(&rendered.text), rendered.text.length,
-                            !generator->is_chat, prompt, error);
+        ok = encoder_encode(encoder, text_string(&rendered.output.text),
+                            rendered.output.text.length, !generator->is_chat, prompt, error);
         encoder_free(encoder);
     }
     rendered_chat_free(&rendered);

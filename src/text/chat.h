@@ -1,9 +1,8 @@
 // A conversation as the model's own chat template writes it, and where the assistant speaks in it.
 #pragma once
 
+#include "text/jinja/jinja.h"
 #include "text/tokenizer.h"
-
-#include <jansson.h>
 
 typedef struct ChatTemplate ChatTemplate; // immutable once open, so threads may share it
 
@@ -22,15 +21,16 @@ typedef struct {
 } TurnSpan;
 
 typedef struct {
-    Text text;
+    JinjaOutput output;
     TurnSpan *turns;
     int64_t turn_count, turn_capacity;
 } RenderedChat;
 
 bool chat_template_exists(const char *folder);
 // `path` is a template file or a folder with a model's template. The tokenizer supplies the special
-// tokens and must outlive the template.
-ChatTemplate *chat_template_open(const char *path, const Tokenizer *tokenizer, Error *error);
+// tokens and must outlive the template. `date` is what the template takes for today.
+ChatTemplate *chat_template_open(const char *path, const Tokenizer *tokenizer, struct tm date,
+                                 Error *error);
 // A plain template for a model that starts from scratch without one. Turns end in the end token.
 ChatTemplate *chat_template_open_builtin(const Tokenizer *tokenizer, Error *error);
 void chat_template_free(ChatTemplate *template);

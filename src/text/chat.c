@@ -1,0 +1,207 @@
+// Finds a model's chat template, and renders it with the variables that transformers gives it.
+#include "text/turns.h"
+
+#include "base/alloc.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/random.h"
+
+#include <string.h>
+
+#define TEMPLATE_FILE "chat_template.jinja"
+#define TOOL_FOLDER "additional_chat_templates"
+
+// A model may have a second template for chats with tools.
+typedef struct {
+    char *origin;
+    Text source;
+    JinjaTemplate *parsed;
+    TurnStyle style;
+    const ChatTemplate *owner;
+} Variant;
+
+enum { PLAIN, WITH_TOOLS, VARIANTS };
+
+struct ChatTemplate {
+    const Tokenizer *tokenizer;
+    struct tm date;
+    Variant variants[VARIANTS];
+};
+
+static void set_source(Variant *variant, const char *folder, const char *file, const json_t *text) {
+    if (variant->origin || !json_is_string(text))
+        return;
+    variant->origin = alloc_format("%s/%s (chat_template)", folder, file);
+    text_append(&variant->source, json_string_value(text), (int64_t)json_string_length(text));
+}
+
+static bool read_file(Variant *variant, char *path, Error *error) {
+    variant->origin = path;
+    if (!file_read(path, &variant->source, error))
+        return false;
+    Text *source = &variant->source;
+    if (string_starts_with(text_string(source), "\xEF\xBB\xBF")) { // it would start every sample
+        memmove(source->bytes, source->bytes + 3, source->length - 3);
+        text_truncate(source, source->length - 3);
+    }
+    return true;
+}
+
+static bool read_folder(ChatTemplate *template, const char *folder, Error *error) {
+    static const char *const files[VARIANTS] = {TEMPLATE_FILE, TOOL_FOLDER "/tool_use.jinja"};
+    static const char *const names[VARIANTS] = {"default", "tool_use"};
+    static const char *const configs[] = {"tokenizer_config.json", "chat_template.json"};
+    for (int i = 0; i < VARIANTS; i++)
+        if (folder_has_file(folder, files[i]) &&
+            !read_file(&template->variants[i], path_join(folder, files[i]), error))
+            return false;
+    for (int i = 0; i < COUNT_OF(configs) && !template->variants[PLAIN].origin; i++) {
+        if (!folder_has_file(folder, configs[i]))
+            continue;
+        json_t *config = json_folder_read(folder, configs[i], error);
+        if (!config)
+            return false;
+        const json_t *entry = json_object_get(config, "chat_template");
+        set_source(&template->variants[PLAIN], folder, configs[i], entry);
+        for (size_t j = 0; j < VARIANTS * json_array_size(entry); j++) {
+            const json_t *named = json_array_get(entry, j / VARIANTS);
+            const char *name = json_string_at(named, "name");
+            if (name && strcmp(name, names[j % VARIANTS]) == 0)
+                set_source(&template->variants[j % VARIANTS], folder, configs[i],
+                           json_object_get(named, "template"));
+        }
+        json_decref(config);
+    }
+    return true;
+}
+
+bool chat_template_exists(const char *folder) {
+    ChatTemplate *template = alloc_zeroed(1, sizeof *template);
+    bool exists = !read_folder(template, folder, &(Error){0}) || template->variants[PLAIN].origin;
+    chat_template_free(template);
+    return exists;
+}
+
+static bool render_variant(const void *context, const Chat *chat, JinjaOutput *out, Error *error) {
+    const Variant *variant = context;
+    // Deep, so that threads don't contend for the shared strings' reference counts.
+    json_t *variables = json_deep_copy(tokenizer_roles(variant->owner->tokenizer));
+    json_object_set_new(variables, "documents", json_null());
+    json_object_update(variables, (json_t *)chat->variables);
+    json_object_set(variables, "messages", (json_t *)chat->messages);
+    json_object_set(variables, "tools", chat->tools ? (json_t *)chat->tools : json_null());
+    json_object_set_new(variables, "add_generation_prompt",
+                        json_boolean(chat->add_generation_prompt));
+    bool ok = jinja_render(variant->parsed, variables, &variant->owner->date, out, error);
+    json_decref(variables);
+    return ok;
+}
+
+static void blame(const Variant *variant, const char *remedy, Error *error) {
+    error_context(error, "%s", variant->origin);
+    error_append(error, ". %s", remedy);
+}
+
+static ChatTemplate *prepare(ChatTemplate *template, Error *error) {
+    for (int i = 0; i < VARIANTS && template->variants[i].origin; i++) {
+        Variant *variant = &template->variants[i];
+        variant->owner = template;
+        variant->parsed = jinja_parse(text_string(&variant->source), variant->source.length, error);
+        if (!variant->parsed) {
+            blame(variant, "Mend the template, or name another in chat_template_path.", error);
+            chat_template_free(template);
+            return NULL;
+        }
+        turn_style_learn(&variant->style, template->tokenizer, render_variant, variant);
+    }
+    return template;
+}
+
+ChatTemplate *chat_template_open(const char *path, const Tokenizer *tokenizer, struct tm date,
+                                 Error *error) {
+    ChatTemplate *template = alloc_zeroed(1, sizeof *template);
+    *template = (ChatTemplate){tokenizer, date};
+    bool ok = path_is_folder(path)
+                  ? read_folder(template, path, error)
+                  : read_file(&template->variants[PLAIN], alloc_string(path), error);
+    if (ok && template->variants[PLAIN].origin)
+        return prepare(template, error);
+    if (ok)
+        error_set(error, ERROR_INPUT, "%s has no chat template. Name a Jinja file or a chat model.",
+                  path);
+    chat_template_free(template);
+    return NULL;
+}
+
+ChatTemplate *chat_template_open_builtin(const Tokenizer *tokenizer, Error *error) {
+    ChatTemplate *template = alloc_zeroed(1, sizeof *template);
+    template->tokenizer = tokenizer;
+    template->variants[PLAIN].origin = alloc_string("the built-in chat template");
+    text_append_string(
+        &template->variants[PLAIN].source,
+        "{% if tools %}tools:\n{{ tools | tojson }}{{ eos_token }}{% endif %}"
+        "{% for message in messages %}{{ message.role }}:\n{{ message.content or '' }}"
+        "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}{{ eos_token }}"
+        "{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}");
+    return prepare(template, error);
+}
+
+void chat_template_free(ChatTemplate *template) {
+    for (int i = 0; template && i < VARIANTS; i++) {
+        free(template->variants[i].origin);
+        text_free(&template->variants[i].source);
+        jinja_free(template->variants[i].parsed);
+        turn_style_free(&template->variants[i].style);
+    }
+    free(template);
+}
+
+bool chat_template_save(const ChatTemplate *template, const char *folder, Error *error) {
+    const Variant *variants = template->variants;
+    char *path = path_join(folder, TEMPLATE_FILE);
+    char *tool_folder = path_join(folder, TOOL_FOLDER);
+    char *tool_path = path_join(tool_folder, "tool_use.jinja");
+    bool ok =
+        file_write(path, variants[PLAIN].source.bytes, variants[PLAIN].source.length, error) &&
+        (!variants[WITH_TOOLS].parsed || (folder_create(tool_folder, error) &&
+                                          file_write(tool_path, variants[WITH_TOOLS].source.bytes,
+                                                     variants[WITH_TOOLS].source.length, error)));
+    free(path);
+    free(tool_folder);
+    free(tool_path);
+    return ok;
+}
+
+uint64_t chat_template_fingerprint(const ChatTemplate *template) {
+    uint64_t fingerprint = 0;
+    for (int i = 0; i < VARIANTS; i++) {
+        const char *source = text_string(&template->variants[i].source);
+        fingerprint = random_key(fingerprint, source);
+        if (strstr(source, "strftime_now"))
+            fingerprint =
+                random_bits(fingerprint, 366 * template->date.tm_year + template->date.tm_yday);
+    }
+    return fingerprint;
+}
+
+int32_t chat_template_end_token(const ChatTemplate *template) {
+    return template->variants[PLAIN].style.end_token;
+}
+
+bool chat_render(const ChatTemplate *template, const Chat *chat, RenderedChat *out, Error *error) {
+    const Variant *variant =
+        &template
+             ->variants[chat->tools && template->variants[WITH_TOOLS].parsed ? WITH_TOOLS : PLAIN];
+    if (!render_variant(variant, chat, &out->output, error)) {
+        blame(variant, "Mend the chat, or name another template in chat_template_path.", error);
+        return false;
+    }
+    turns_find(&variant->style, template->tokenizer, chat->messages, out);
+    return true;
+}
+
+void rendered_chat_free(RenderedChat *rendered) {
+    jinja_output_free(&rendered->output);
+    free(rendered->turns);
+    *rendered = (RenderedChat){0};
+}

@@ -10,6 +10,7 @@
 #include <libgen.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -104,6 +105,29 @@ bool file_hash(const char *path, uint64_t *hash, int64_t *size, Error *error) {
     free(block);
     close(descriptor);
     return ok;
+}
+
+bool mapped_file_open(MappedFile *file, const char *path, Error *error) {
+    *file = (MappedFile){""};
+    struct stat status;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return fail_read(path, error);
+    bool ok = fstat(descriptor, &status) == 0;
+    if (ok && status.st_size > 0) {
+        void *bytes = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+        ok = bytes != MAP_FAILED;
+        *file = ok ? (MappedFile){bytes, status.st_size} : *file;
+    }
+    ok = ok || fail_read(path, error);
+    close(descriptor);
+    return ok;
+}
+
+void mapped_file_close(MappedFile *file) {
+    if (file->size > 0)
+        munmap((void *)file->bytes, file->size);
+    *file = (MappedFile){0};
 }
 
 bool atomic_open(AtomicFile *file, const char *path, Error *error) {

@@ -17,6 +17,14 @@ bool file_write_all(int descriptor, const char *path, const void *bytes, int64_t
                     Error *error);
 bool file_hash(const char *path, uint64_t *hash, int64_t *size, Error *error); // XXH3
 
+typedef struct {
+    const char *bytes;
+    int64_t size;
+} MappedFile;
+
+bool mapped_file_open(MappedFile *file, const char *path, Error *error);
+void mapped_file_close(MappedFile *file);
+
 #define PARTIAL_SUFFIX ".firn-partial"
 
 // A file that appears under its name only once it is whole and on disk.

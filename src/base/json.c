@@ -31,15 +31,23 @@ static void make_strict(const Text *source, Text *strict) {
     }
 }
 
+json_t *json_parse(const char *bytes, int64_t length, size_t flags, json_error_t *fault) {
+    json_t *value = json_loadb(bytes, (size_t)length, flags | JSON_ALLOW_NUL, fault);
+    if (value)
+        return value;
+    Text source = {0};
+    Text strict = {0};
+    text_append(&source, bytes, length);
+    make_strict(&source, &strict);
+    value = json_loadb(text_string(&strict), (size_t)strict.length, flags | JSON_ALLOW_NUL, fault);
+    text_free(&source);
+    text_free(&strict);
+    return value;
+}
+
 static json_t *parse_object(const char *path, const Text *source, Error *error) {
     json_error_t fault;
-    json_t *value = json_loadb(source->bytes, (size_t)source->length, JSON_ALLOW_NUL, &fault);
-    if (!value) {
-        Text strict = {0};
-        make_strict(source, &strict);
-        value = json_loadb(text_string(&strict), (size_t)strict.length, JSON_ALLOW_NUL, &fault);
-        text_free(&strict);
-    }
+    json_t *value = json_parse(text_string(source), source->length, 0, &fault);
     if (json_is_object(value))
         return value;
     if (value)

@@ -9,6 +9,8 @@
 // The top level must be an object. Also takes what Python writes and strict JSON forbids: a
 // byte-order mark, integers beyond 64 bits (read as reals), and NaN or Infinity (read as null).
 json_t *json_file_read(const char *path, Error *error);
+// The same liberties for any value in memory, with Jansson's flags.
+json_t *json_parse(const char *bytes, int64_t length, size_t flags, json_error_t *fault);
 json_t *json_folder_read(const char *folder, const char *name, Error *error);
 // Indented, and atomic.
 bool json_folder_write(const char *folder, const char *name, const json_t *value, Error *error);

@@ -17,10 +17,10 @@ typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
 // A string that wasn't given is NULL.
 typedef struct {
     char *model_name_or_path, *model_revision, *adapter_name_or_path, *chat_template_path;
-    char *eos_token;
+    char *eos_token, *chat_template_date;
     bool from_scratch;
 
-    char *dataset_name, *eval_dataset_name, *dataset_text_field, *cache_dir;
+    char *dataset_name, *eval_dataset_name, *dataset_text_field, *sample_by, *cache_dir;
     StringList dataset_columns; // entries of the form messages=dialogue
     double eval_fraction;
     int64_t max_length;

@@ -17,18 +17,15 @@ typedef struct {
     const char *summary, *example;
 } Command;
 
-static bool command_pending(Settings *settings, Error *error) {
-    (void)settings;
-    return fail_input(error, "not built yet");
-}
-
 static const Command commands[] = {
-    {"train", COMMAND_TRAIN, command_pending, "Fine-tune a model. The same command resumes.",
+    {"train", COMMAND_TRAIN, command_train, "Fine-tune a model. The same command resumes.",
      "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name chats.jsonl \\\n"
      "    --use_peft --learning_rate 2e-4 --output_dir runs/first"},
-    {"eval", COMMAND_EVAL, command_pending, "Measure loss and perplexity on a data set.",
+    {"data", COMMAND_DATA, command_data, "Show what the model will see of a data set.",
+     "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name chats.jsonl"},
+    {"eval", COMMAND_EVAL, command_eval, "Measure loss and perplexity on a data set.",
      "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
-    {"generate", COMMAND_GENERATE, command_pending, "Answer or continue a prompt.",
+    {"generate", COMMAND_GENERATE, command_generate, "Answer or continue a prompt.",
      "--model_name_or_path runs/first --prompt 'What is firn?'"},
 };
 

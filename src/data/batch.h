@@ -20,5 +20,3 @@ typedef struct {
 
 void batch_create(Batch *batch, BatchShape capacity);
 void batch_free(Batch *batch);
-// The larger of each count.
-BatchShape batch_shape_max(BatchShape a, BatchShape b);

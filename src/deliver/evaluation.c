@@ -9,10 +9,13 @@ static void rehearse(Engine *engine, void *feed) {
 static bool open_data(Splits *splits, const Settings *settings, const Codec *codec,
                       const ModelConfig *config, Error *error) {
     ModelLimits limits = {config->vocabulary, config->position_limit};
-    if (!settings->eval_dataset_name)
-        return splits_open(splits, settings, codec, limits, error);
-    splits->held_out = dataset_open(settings->eval_dataset_name, settings, codec, limits, error);
-    return splits->held_out != NULL;
+    Settings chosen = *settings;
+    if (settings->eval_dataset_name) {
+        chosen.dataset_name = settings->eval_dataset_name;
+        chosen.eval_dataset_name = NULL;
+    }
+    return splits_open(splits, &chosen, codec, limits, error) &&
+           splits_check(splits, &chosen, limits, error);
 }
 
 bool evaluation_run(const Settings *settings, FeedTotals *totals, Error *error) {

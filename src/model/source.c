@@ -138,6 +138,18 @@ bool source_open(ModelSource *source, const Settings *settings, HubFiles files, 
             check_tied_head(source, error));
 }
 
+bool source_open_text(ModelSource *source, const Settings *settings, Error *error) {
+    *source = (ModelSource){0};
+    if (!find_folders(source, settings, HUB_DESCRIPTION, error))
+        return false;
+    if (folder_has_file(source->folder, "config.json") &&
+        !model_config_read(&source->config, source->folder, error)) {
+        console_warning("firn train would refuse this: %s", error->message);
+        source->config = (ModelConfig){0};
+    }
+    return true;
+}
+
 void source_plan_adapter(ModelSource *source, const Settings *settings) {
     static const char *const keys[] = {"lora_r", "lora_alpha", "lora_dropout",
                                        "lora_target_modules", "use_rslora"};

@@ -37,8 +37,9 @@ bool manifest_write(const char *folder, json_t *state, Error *error) {
         json_pack("{s:i, s:O, s:o}", "format", FORMAT, "state", state, "files", files);
     bool ok = folder_list(folder, &names, error);
     for (int64_t i = 0; ok && i < names.count; i++)
-        ok = json_object_set_new(files, names.items[i],
-                                 describe_file(folder, names.items[i], error)) == 0;
+        if (folder_has_file(folder, names.items[i]))
+            ok = json_object_set_new(files, names.items[i],
+                                     describe_file(folder, names.items[i], error)) == 0;
     json_object_set_new(manifest, "checksum", checksum_of(manifest));
     ok = ok && json_folder_write(folder, MANIFEST_FILE, manifest, error);
     json_decref(manifest);

@@ -35,6 +35,7 @@ static bool open_inputs(Trainer *trainer, Error *error) {
     uint64_t model = 0;
     if (!codec_open(&trainer->codec, settings, source->folder, source->adapter_folder, error) ||
         !splits_open(&trainer->splits, settings, &trainer->codec, limits, error) ||
+        !splits_check(&trainer->splits, settings, limits, error) ||
         !source_fingerprint(source, &model, error))
         return false;
     create_feeds(trainer);
@@ -152,10 +153,18 @@ static bool begin(Trainer *trainer, Error *error) {
     return ok;
 }
 
+// Some templates write the date, which must not change the data of a run that lasts for days.
+static bool keep_date(Settings *settings, const json_t *stored, Error *error) {
+    const char *date = json_string_at(stored, "chat_template_date");
+    char today[16];
+    strftime(today, sizeof today, "%F", localtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
+    return settings->chat_template_date ||
+           settings_set(settings, "chat_template_date", date ? date : today, error);
+}
+
 static bool run(Trainer *trainer, json_t **result, Error *error) {
     RunFolder *folder = &trainer->folder;
-    if (!run_folder_open(folder, trainer->settings->output_dir, error) ||
-        !open_inputs(trainer, error))
+    if (!open_inputs(trainer, error))
         return false;
     if (folder->result && !check_same_run(trainer, folder->identity, error))
         return false;
@@ -179,11 +188,12 @@ static bool run(Trainer *trainer, json_t **result, Error *error) {
     return ok && run_folder_finish(folder, trainer->identity, *result, error);
 }
 
-bool train_run(const Settings *settings, json_t **result, Error *error) {
+bool train_run(Settings *settings, json_t **result, Error *error) {
     Trainer trainer = {.settings = settings, .started_at = clock_seconds()};
     *result = NULL;
     stop_watch();
-    bool ok = run(&trainer, result, error);
+    bool ok = run_folder_open(&trainer.folder, settings->output_dir, error) &&
+              keep_date(settings, trainer.folder.settings, error) && run(&trainer, result, error);
     json_decref(trainer.identity);
     metrics_close(&trainer.metrics);
     engine_close(&trainer.engine);

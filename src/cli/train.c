@@ -1,0 +1,20 @@
+#include "cli/commands.h"
+
+#include "train/trainer.h"
+
+#include <stdio.h>
+
+bool command_train(Settings *settings, Error *error) {
+    json_t *result = NULL;
+    bool ok = train_run(settings, &result, error);
+    if (result && settings->json) {
+        command_print_json(result);
+        return ok;
+    }
+    if (ok)
+        printf("Trained %lld steps to a loss of %.4f. The result is in %s\n",
+               json_integer_value(json_object_get(result, "steps")),
+               json_number_value(json_object_get(result, "loss")), settings->output_dir);
+    json_decref(result);
+    return ok;
+}

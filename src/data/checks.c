@@ -1,0 +1,116 @@
+// What every command says about its data before it starts, and what makes it refuse.
+#include "data/dataset.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/json.h"
+
+#include <inttypes.h>
+
+static int64_t count_at(const json_t *summary, const char *key) {
+    return json_integer_value(json_object_get(summary, key));
+}
+
+static void describe(const Dataset *dataset) {
+    int64_t tokens = 0;
+    int64_t labels = 0;
+    for (int64_t i = 0; i < dataset->count; i++) {
+        tokens += dataset->samples[i].length;
+        labels += dataset->samples[i].labels;
+    }
+    Text details = {0};
+    const char *shape = NULL;
+    json_t *count = NULL;
+    json_t *shapes = json_object_get(dataset->cache.summary, "shapes");
+    json_object_foreach(shapes, shape, count) text_printf(&details, "%s, ", shape);
+    if (dataset->cache.files > 1)
+        text_printf(&details, "%" PRId64 " files, ", dataset->cache.files);
+    console_print("data     %s: %s%s samples, %s tokens, %s of them trained%s", dataset->name,
+                  text_string(&details), label_count(dataset->count).text, label_count(tokens).text,
+                  label_count(labels).text, dataset->cache.was_cached ? " (cached)" : "");
+    text_free(&details);
+}
+
+static void report_losses(const Dataset *dataset) {
+    const json_t *summary = dataset->cache.summary;
+    const json_t *shapes = json_object_get(summary, "shapes");
+    if (json_array_size(json_object_get(summary, "ignored_columns")) > 0) {
+        char *names = json_line(json_object_get(summary, "ignored_columns"));
+        console_notice("columns that are not read: %s", names);
+        free(names);
+    }
+    if (json_object_get(shapes, shape_name(SHAPE_PAIR)) ||
+        json_object_get(shapes, shape_name(SHAPE_PAIR_IDS)))
+        console_notice("of preference pairs, the chosen side is used.");
+    if (count_at(summary, "skipped") > 0)
+        console_warning("%s bad records were skipped. The first: %s",
+                        label_count(count_at(summary, "skipped")).text,
+                        json_string_at(summary, "first_skipped"));
+    if (count_at(summary, "unwritten_chats") > 0)
+        console_warning(
+            "in %s chats, the template leaves out a message or a tool call. See firn data.",
+            label_count(count_at(summary, "unwritten_chats")).text);
+    if (dataset->unlabelled > 0)
+        console_warning("%s samples have nothing to train on and were dropped.",
+                        label_count(dataset->unlabelled).text);
+    if (dataset->truncated > 0)
+        console_warning("%s samples are cut at max_length %" PRId64
+                        ", which loses %s label tokens (%.1f%%); %s of "
+                        "them have none left and were dropped.",
+                        label_count(dataset->truncated).text, dataset->max_length,
+                        label_count(dataset->lost_labels).text,
+                        100 * (double)dataset->lost_labels /
+                            (double)size_max(dataset->all_labels, 1),
+                        label_count(dataset->cut_away).text);
+}
+
+static bool check_labels(const Dataset *dataset, const Settings *settings, Error *error) {
+    if (dataset->count > 0 &&
+        (double)dataset->lost_labels <= settings->max_lost_labels * (double)dataset->all_labels)
+        return true;
+    if (dataset->records == 0)
+        return fail_input(error, "%s holds no records that can be used. Check the file.",
+                          dataset->name);
+    if (dataset->all_labels == 0)
+        return fail_input(error,
+                          "%s: no sample has a label. A chat needs an assistant's turn, or "
+                          "assistant_only_loss false; firn data shows what is trained.",
+                          dataset->name);
+    int32_t *lengths = dataset_lengths(dataset);
+    error_set(error, ERROR_INPUT,
+              "%s: max_length %" PRId64
+              " cuts off %.0f%% of the label tokens, and all of them in %s of %s "
+              "samples. Raise max_length to %" PRId64 "%s.",
+              dataset->name, dataset->max_length,
+              100 * (double)dataset->lost_labels / (double)dataset->all_labels,
+              label_count(dataset->cut_away).text, label_count(dataset->records).text,
+              lengths_recommendation(lengths, dataset->records),
+              dataset->count > 0 ? ", or accept the loss with max_lost_labels 1" : "");
+    free(lengths);
+    return false;
+}
+
+static bool check_one(const Dataset *dataset, const Settings *settings, ModelLimits limits,
+                      Error *error) {
+    describe(dataset);
+    report_losses(dataset);
+    for (int64_t i = 0; limits.positions > 0 && i < dataset->count; i++)
+        if (dataset->samples[i].length > limits.positions)
+            return fail_input(error,
+                              "%s has a sample of %d tokens, but the model takes only %" PRId64
+                              ". Lower max_length to that.",
+                              dataset->name, dataset->samples[i].length, limits.positions);
+    return check_labels(dataset, settings, error);
+}
+
+bool splits_check(const Splits *splits, const Settings *settings, ModelLimits limits,
+                  Error *error) {
+    if (!check_one(splits->train, settings, limits, error) ||
+        (splits->held_out && !check_one(splits->held_out, settings, limits, error)))
+        return false;
+    int64_t overlap = splits_overlap(splits);
+    if (overlap > 0)
+        console_warning("%s of the held-out samples are also in the training data.",
+                        label_count(overlap).text);
+    return true;
+}

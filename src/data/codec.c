@@ -1,0 +1,76 @@
+#include "data/codec.h"
+
+#include "base/alloc.h"
+#include "base/files.h"
+#include "formats/hub.h"
+
+#include <string.h>
+
+static bool read_date(const Settings *settings, struct tm *date, Error *error) {
+    *date = (struct tm){0};
+    if (!settings->chat_template_date)
+        return localtime_r(&(time_t){time(NULL)}, date) != NULL;
+    const char *end = strptime(settings->chat_template_date, "%Y-%m-%d", date);
+    return (end && !*end) ||
+           fail_input(error, "chat_template_date: \"%s\" is no date. Write it as 2026-01-31.",
+                      settings->chat_template_date);
+}
+
+static bool open_tokenizer(Codec *codec, const Settings *settings, const char *folder,
+                           Error *error) {
+    if (tokenizer_exists(folder))
+        codec->tokenizer = tokenizer_open(folder, &codec->no_tokenizer);
+    else if (settings->from_scratch)
+        codec->tokenizer = tokenizer_open_bytes();
+    else
+        error_set(&codec->no_tokenizer, ERROR_INPUT,
+                  "%s has no tokenizer.json. Save the tokenizer there with transformers' "
+                  "save_pretrained, or give records with input_ids.",
+                  folder);
+    return !codec->tokenizer || !settings->eos_token ||
+           tokenizer_set_end_token(codec->tokenizer, settings->eos_token, error);
+}
+
+bool codec_open(Codec *codec, const Settings *settings, const char *model_folder,
+                const char *adapter_folder, Error *error) {
+    *codec = (Codec){0};
+    struct tm date;
+    const char *folder =
+        adapter_folder && tokenizer_exists(adapter_folder) ? adapter_folder : model_folder;
+    if (!read_date(settings, &date, error) || !open_tokenizer(codec, settings, folder, error))
+        return false;
+    if (!codec->tokenizer)
+        return true;
+    if (settings->chat_template_path) {
+        char *path = path_is_file(settings->chat_template_path)
+                         ? alloc_string(settings->chat_template_path)
+                         : hub_resolve(settings->chat_template_path, NULL, HUB_DESCRIPTION, error);
+        codec->template = path ? chat_template_open(path, codec->tokenizer, date, error) : NULL;
+        free(path);
+        if (!codec->template)
+            error_context(error, "chat_template_path");
+        return codec->template != NULL;
+    }
+    folder = adapter_folder && chat_template_exists(adapter_folder) ? adapter_folder : model_folder;
+    if (chat_template_exists(folder))
+        codec->template = chat_template_open(folder, codec->tokenizer, date, &codec->no_template);
+    else if (settings->from_scratch)
+        codec->template = chat_template_open_builtin(codec->tokenizer, &codec->no_template);
+    else
+        error_set(&codec->no_template, ERROR_INPUT,
+                  "%s has no chat template, which chats need. Name one in chat_template_path, or "
+                  "use the model's instruction-tuned variant.",
+                  folder);
+    return true;
+}
+
+bool codec_save(const Codec *codec, const char *folder, Error *error) {
+    return (!codec->tokenizer || tokenizer_save(codec->tokenizer, folder, error)) &&
+           (!codec->template || chat_template_save(codec->template, folder, error));
+}
+
+void codec_free(Codec *codec) {
+    chat_template_free(codec->template);
+    tokenizer_free(codec->tokenizer);
+    *codec = (Codec){0};
+}

@@ -1,0 +1,126 @@
+#include "data/columns.h"
+
+#include "base/alloc.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+#define BIT(name) (1U << FIELD_##name)
+#define CHAT (BIT(TOOLS) | BIT(TEMPLATE_VARIABLES) | BIT(SYSTEM))
+
+static const char *const field_names[FIELDS] = {
+    "input_ids",       "labels",        "attention_mask", "completion_mask",
+    "assistant_masks", "prompt_ids",    "chosen_ids",     "rejected_ids",
+    "messages",        "conversations", "tools",          "chat_template_kwargs",
+    "system",          "instruction",   "input",          "output",
+    "history",         "prompt",        "completion",     "chosen",
+    "rejected",        "text"};
+
+static const struct {
+    const char *name;
+    unsigned required, optional;
+} shapes[SHAPES] = {
+    {"input_ids", BIT(INPUT_IDS),
+     BIT(LABELS) | BIT(ATTENTION_MASK) | BIT(COMPLETION_MASK) | BIT(ASSISTANT_MASKS)},
+    {"preference_ids", BIT(PROMPT_IDS) | BIT(CHOSEN_IDS) | BIT(REJECTED_IDS)},
+    {"messages", BIT(MESSAGES), CHAT},
+    {"sharegpt", BIT(CONVERSATIONS), CHAT},
+    {"preference", BIT(CHOSEN) | BIT(REJECTED), BIT(PROMPT) | CHAT},
+    {"alpaca", BIT(INSTRUCTION) | BIT(OUTPUT), BIT(INPUT) | BIT(HISTORY) | CHAT},
+    {"prompt_completion", BIT(PROMPT) | BIT(COMPLETION), CHAT},
+    {"text", BIT(TEXT)},
+};
+
+const char *field_name(Field field) {
+    return field_names[field];
+}
+
+const char *shape_name(RecordShape shape) {
+    return shapes[shape].name;
+}
+
+unsigned shape_fields(RecordShape shape) {
+    return shapes[shape].required | shapes[shape].optional;
+}
+
+void key_normalise(const char *key, char normal[LONGEST_KEY]) {
+    static const char *const blanks[] = {" ",        "\t",           "\n",
+                                         "\xC2\xA0", "\xEF\xBB\xBF", "\xE2\x80\x8B"};
+    int length = 0;
+    int kept = 0;
+    while (*key && length < LONGEST_KEY - 1) {
+        size_t blank = 0;
+        for (int i = 0; (*key <= ' ' || *key > '~') && i < COUNT_OF(blanks); i++)
+            blank = string_starts_with(key, blanks[i]) ? strlen(blanks[i]) : blank;
+        if (!blank || length > 0)
+            normal[length++] = blank || *key == '-' ? '_' : (char)tolower((unsigned char)*key);
+        kept = blank ? kept : length;
+        key += blank ? blank : 1;
+    }
+    normal[kept] = '\0';
+}
+
+static bool add_mapping(Columns *columns, const char *entry, Error *error) {
+    char *name = alloc_string(entry);
+    char *theirs = strchr(name, '=');
+    char normal[LONGEST_KEY] = "";
+    if (theirs) {
+        *theirs++ = '\0';
+        key_normalise(name, normal);
+    }
+    Field field = 0;
+    while (field < FIELDS && strcmp(normal, field_names[field]) != 0)
+        field++;
+    if (theirs && field < FIELDS) {
+        key_normalise(theirs, columns->names[field]);
+        columns->mapped |= 1U << field;
+    }
+    free(name);
+    if (field < FIELDS)
+        return true;
+    error_set(error, ERROR_INPUT, "dataset_columns: \"%s\" is not of the form firn's name=yours.",
+              entry);
+    columns_explain(error);
+    return false;
+}
+
+bool columns_create(Columns *columns, const Settings *settings, Error *error) {
+    *columns = (Columns){0};
+    for (Field field = 0; field < FIELDS; field++)
+        key_normalise(field == FIELD_TEXT ? settings->dataset_text_field : field_names[field],
+                      columns->names[field]);
+    if (strcmp(columns->names[FIELD_TEXT], "text") != 0)
+        columns->mapped = BIT(TEXT);
+    for (int64_t i = 0; i < settings->dataset_columns.count; i++)
+        if (!add_mapping(columns, settings->dataset_columns.items[i], error))
+            return false;
+    return true;
+}
+
+Field columns_find(const Columns *columns, const char *key) {
+    char normal[LONGEST_KEY];
+    key_normalise(key, normal);
+    Field found = FIELDS;
+    for (Field field = 0; field < FIELDS; field++)
+        if (normal[0] == columns->names[field][0] && strcmp(normal, columns->names[field]) == 0 &&
+            (found == FIELDS || columns->mapped >> field & 1))
+            found = field;
+    return found;
+}
+
+// With a mapping, only the shapes that use it count: a misspelt one must not go unnoticed.
+RecordShape columns_shape(const Columns *columns, unsigned fields) {
+    RecordShape shape = 0;
+    while (shape < SHAPES && ((fields & shapes[shape].required) != shapes[shape].required ||
+                              (columns->mapped && !(columns->mapped & shape_fields(shape)))))
+        shape++;
+    return shape;
+}
+
+void columns_explain(Error *error) {
+    error_append(error,
+                 " firn reads messages; conversations; instruction, input and output; prompt and "
+                 "completion; chosen and rejected; text; or input_ids. Name other columns as in "
+                 "--dataset_columns prompt=question,completion=answer.");
+}

@@ -1,0 +1,61 @@
+// A record's columns under firn's names, and the shape that they make.
+#pragma once
+
+#include "base/settings.h"
+
+typedef enum {
+    FIELD_INPUT_IDS,
+    FIELD_LABELS,
+    FIELD_ATTENTION_MASK,
+    FIELD_COMPLETION_MASK,
+    FIELD_ASSISTANT_MASKS,
+    FIELD_PROMPT_IDS,
+    FIELD_CHOSEN_IDS,
+    FIELD_REJECTED_IDS,
+    FIELD_MESSAGES,
+    FIELD_CONVERSATIONS,
+    FIELD_TOOLS,
+    FIELD_TEMPLATE_VARIABLES,
+    FIELD_SYSTEM,
+    FIELD_INSTRUCTION,
+    FIELD_INPUT,
+    FIELD_OUTPUT,
+    FIELD_HISTORY,
+    FIELD_PROMPT,
+    FIELD_COMPLETION,
+    FIELD_CHOSEN,
+    FIELD_REJECTED,
+    FIELD_TEXT,
+    FIELDS
+} Field;
+
+// Where a record has the columns of several, the first counts.
+typedef enum {
+    SHAPE_IDS,
+    SHAPE_PAIR_IDS,
+    SHAPE_MESSAGES,
+    SHAPE_SHAREGPT,
+    SHAPE_PAIR,
+    SHAPE_ALPACA,
+    SHAPE_COMPLETION,
+    SHAPE_TEXT,
+    SHAPES
+} RecordShape;
+
+enum { LONGEST_KEY = 128 };
+
+typedef struct {
+    char names[FIELDS][LONGEST_KEY]; // as the data has them
+    unsigned mapped;                 // a bit for each field that dataset_columns names
+} Columns;
+
+bool columns_create(Columns *columns, const Settings *settings, Error *error);
+// In lower case, without outer spaces, and with _ for the inner ones and for -.
+void key_normalise(const char *key, char normal[LONGEST_KEY]);
+Field columns_find(const Columns *columns, const char *key);        // FIELDS for an extra column
+RecordShape columns_shape(const Columns *columns, unsigned fields); // SHAPES for none
+// Says which columns firn reads, and how to name others.
+void columns_explain(Error *error);
+const char *field_name(Field field);
+const char *shape_name(RecordShape shape);
+unsigned shape_fields(RecordShape shape); // all that it reads

@@ -1,0 +1,51 @@
+// Cuts a data file into records. This runs on one thread, so it leaves all that it can to others.
+#pragma once
+
+#include "data/columns.h"
+#include "data/files/listing.h"
+#include "data/files/stream.h"
+
+typedef enum {
+    RECORD_END,
+    RECORD_JSON,
+    RECORD_TEXT,
+    RECORD_IDS,    // int32_t
+    RECORD_CELLS,  // an object of strings
+    RECORD_BROKEN, // the bytes say why; the records after it can still be read
+} RecordKind;
+
+typedef struct {
+    RecordKind kind;
+    int64_t line;          // or a Megatron document's number
+    int64_t start, length; // in the bytes that the reader appends to
+    json_t *cells;         // the receiver releases it
+} RawRecord;
+
+typedef struct Reader Reader;
+
+struct Reader {
+    const char *path;
+    const Columns *columns;
+    TextStream stream;
+    // Sets the record's kind, line and cells, and appends its bytes.
+    bool (*next)(Reader *reader, RawRecord *record, Text *bytes, Error *error);
+    void (*close)(void *state); // optional
+    void *state;
+    int64_t position; // in the file, for one that isn't read through the stream
+};
+
+// The reader must be closed even if this fails.
+bool reader_open(Reader *reader, const char *path, const Settings *settings, const Columns *columns,
+                 Error *error);
+bool reader_next(Reader *reader, RawRecord *record, Text *bytes, Error *error);
+int64_t reader_position(const Reader *reader);
+void reader_close(Reader *reader);
+
+// Each format sets up a reader whose path, columns and (but for Megatron) stream are ready.
+bool json_reader_open(Reader *reader, Error *error);
+bool table_reader_open(Reader *reader, bool prefers_tabs, Error *error);
+bool megatron_reader_open(Reader *reader, Error *error);
+bool is_blank(const char *bytes, int64_t length);
+// Drops blank lines. *end is where the next line ends; 0 at the end of the file.
+bool reader_skip_blank_lines(Reader *reader, int64_t *end, Error *error);
+bool reader_next_line(Reader *reader, RawRecord *record, Text *bytes, Error *error); // as text

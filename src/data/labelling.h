@@ -1,0 +1,37 @@
+// From a record to a sample's ids and labels.
+#pragma once
+
+#include "data/codec.h"
+#include "data/files/reader.h"
+
+typedef struct {
+    const Settings *settings;
+    const Codec *codec;
+    const Columns *columns;
+    int64_t vocabulary; // 0 if it isn't known
+} Recipe;
+
+// What has been seen in the records, beyond their tokens.
+typedef struct {
+    int64_t shapes[SHAPES];
+    int64_t unwritten_chats; // of which the template leaves out a message or a tool call
+    StringList ignored_columns;
+} RecordTally;
+
+// One thread's state. Starts as {recipe}.
+typedef struct {
+    const Recipe *recipe;
+    RecordTally tally;
+    bool is_hopeless;   // the last failure was the model's, so that skipping the record won't help
+    int64_t fault_line; // of the last failure, counted from the record's first
+    Encoder *encoder;
+    Tokens tokens;
+    RenderedChat chat;
+    int32_t *ids, *labels;
+    int64_t length, capacity;
+} Labeller;
+
+// Appends the stored form of the sample.
+bool labeller_run(Labeller *labeller, const RawRecord *record, const char *bytes, Text *out,
+                  Error *error);
+void labeller_free(Labeller *labeller);

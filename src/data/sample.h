@@ -1,0 +1,42 @@
+// A tokenised sample as it is stored: 32-bit words, the first of which is its length.
+//
+// Then come its ids, each with TRAINED set if it is its own label. Where some label is another id
+// than its token, the length has OWN_LABELS set, and as many labels follow the ids.
+#pragma once
+
+#include "base/strings.h"
+
+#define TRAINED 0x80000000U
+#define OWN_LABELS 0x80000000U
+
+enum { IGNORED_LABEL = -100 };
+
+typedef struct {
+    const uint32_t *words;
+    int32_t length; // at most the stored one
+    int32_t labels; // after the first token, which nothing predicts
+} Sample;
+
+static inline int32_t sample_stored_length(const uint32_t *words) {
+    return (int32_t)(words[0] & ~OWN_LABELS);
+}
+
+static inline int64_t sample_stored_words(const uint32_t *words) {
+    return 1 + (int64_t)sample_stored_length(words) * (words[0] & OWN_LABELS ? 2 : 1);
+}
+
+static inline int32_t sample_id(Sample sample, int64_t position) {
+    return (int32_t)(sample.words[1 + position] & ~TRAINED);
+}
+
+static inline int32_t sample_label(Sample sample, int64_t position) {
+    if (!(sample.words[1 + position] & TRAINED))
+        return IGNORED_LABEL;
+    return sample.words[0] & OWN_LABELS
+               ? (int32_t)sample.words[1 + sample_stored_length(sample.words) + position]
+               : sample_id(sample, position);
+}
+
+void sample_store(Text *out, const int32_t *ids, const int32_t *labels, int64_t length);
+Sample sample_view(const uint32_t *words, int64_t max_length);
+uint64_t sample_hash(Sample sample);

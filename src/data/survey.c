@@ -1,0 +1,218 @@
+#include "data/survey.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/json.h"
+#include "base/unicode.h"
+#include "data/order.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { BAR_CELLS = 40, SHOWN_AT_EACH_END = 100 }; // tokens of a long run
+
+static void set_count(json_t *survey, const char *key, int64_t count) {
+    json_object_set_new(survey, key, json_integer(count));
+}
+
+// Each bar ends at a power of two.
+static json_t *histogram(const int32_t *lengths, int64_t count) {
+    json_t *bars = json_array();
+    for (int64_t end = 1, done = 0; done < count; end *= 2) {
+        int64_t first = done;
+        while (done < count && lengths[done] <= end)
+            done++;
+        if (done > 0)
+            json_array_append_new(bars, json_pack("{s:I, s:I}", "up_to", (json_int_t)end, "samples",
+                                                  (json_int_t)(done - first)));
+    }
+    return bars;
+}
+
+static void measure_lengths(const Dataset *dataset, json_t *survey) {
+    int32_t *lengths = dataset_lengths(dataset);
+    set_count(survey, "p50", lengths_percentile(lengths, dataset->records, 50));
+    set_count(survey, "p95", lengths_percentile(lengths, dataset->records, 95));
+    set_count(survey, "p99", lengths_percentile(lengths, dataset->records, 99));
+    set_count(survey, "max", lengths_percentile(lengths, dataset->records, 100));
+    set_count(survey, "recommended_max_length", lengths_recommendation(lengths, dataset->records));
+    json_object_set_new(survey, "histogram", histogram(lengths, dataset->records));
+    free(lengths);
+}
+
+static void measure_batches(const Dataset *dataset, const Settings *settings, json_t *survey) {
+    OrderOptions options = {0, settings->shuffle_dataset, settings->seed};
+    Order *order = order_create(dataset, options);
+    int64_t batch = settings->per_device_train_batch_size;
+    BatchShape all = order_measure(order, (RowRange){0, 0, dataset->count});
+    int64_t padding = 0;
+    for (int64_t first = 0; first < dataset->count; first += batch) {
+        BatchShape shape =
+            order_measure(order, (RowRange){0, first, size_min(batch, dataset->count - first)});
+        padding += shape.samples * shape.longest - shape.tokens;
+    }
+    order_free(order);
+    options.packed_length = dataset->max_length;
+    order = order_create(dataset, options);
+    set_count(survey, "tokens", all.tokens);
+    set_count(survey, "label_tokens", all.labels);
+    set_count(survey, "batch_size", batch);
+    set_count(survey, "padding_tokens", padding);
+    set_count(survey, "packed_rows", order_rows(order));
+    json_object_set_new(survey, "packing_efficiency",
+                        json_real((double)all.tokens /
+                                  (double)size_max(order_rows(order) * dataset->max_length, 1)));
+    order_free(order);
+}
+
+static int64_t count_duplicates(const Dataset *dataset) {
+    uint64_t *hashes = dataset_hashes(dataset);
+    int64_t duplicates = 0;
+    for (int64_t i = 1; i < dataset->count; i++)
+        duplicates += hashes[i] == hashes[i - 1];
+    free(hashes);
+    return duplicates;
+}
+
+json_t *survey_measure(const Splits *splits, const Settings *settings) {
+    const Dataset *dataset = splits->train;
+    json_t *survey = json_object();
+    set_count(survey, "samples", dataset->count);
+    measure_batches(dataset, settings, survey);
+    measure_lengths(dataset, survey);
+    set_count(survey, "records", dataset->records);
+    set_count(survey, "max_length", dataset->max_length);
+    set_count(survey, "truncated", dataset->truncated);
+    set_count(survey, "lost_label_tokens", dataset->lost_labels);
+    set_count(survey, "dropped", dataset->unlabelled + dataset->cut_away);
+    set_count(survey, "duplicates", count_duplicates(dataset));
+    set_count(survey, "eval_samples", splits->held_out ? splits->held_out->count : 0);
+    set_count(survey, "eval_overlap", splits_overlap(splits));
+    json_object_update(survey, dataset->cache.summary);
+    json_object_del(survey, "first_skipped");
+    json_object_set_new(survey, "cached", json_boolean(dataset->cache.was_cached));
+    return survey;
+}
+
+static int64_t count_at(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+static Label label_at(const json_t *object, const char *key) {
+    return label_count(count_at(object, key));
+}
+
+static void print_histogram(const json_t *bars, FILE *out) {
+    int64_t tallest = 1;
+    for (size_t i = 0; i < json_array_size(bars); i++)
+        tallest = size_max(tallest, count_at(json_array_get(bars, i), "samples"));
+    for (size_t i = 0; i < json_array_size(bars); i++) {
+        const json_t *bar = json_array_get(bars, i);
+        fprintf(out, "  up to %9s  %-*.*s %s\n", label_at(bar, "up_to").text, BAR_CELLS,
+                (int)size_divide_up(BAR_CELLS * count_at(bar, "samples"), tallest),
+                "########################################", label_at(bar, "samples").text);
+    }
+}
+
+void survey_print(const json_t *survey, FILE *out) {
+    const char *shape = NULL;
+    json_t *count = NULL;
+    json_t *shapes = json_object_get(survey, "shapes");
+    json_object_foreach(shapes, shape, count) fprintf(
+        out, "records     %s of shape %s\n", label_count(json_integer_value(count)).text, shape);
+    fprintf(
+        out,
+        "samples     %s; %s dropped for lack of labels, %s bad records skipped, %s duplicates\n",
+        label_at(survey, "samples").text, label_at(survey, "dropped").text,
+        label_at(survey, "skipped").text, label_at(survey, "duplicates").text);
+    fprintf(out, "tokens      %s, of which %s are trained\n", label_at(survey, "tokens").text,
+            label_at(survey, "label_tokens").text);
+    if (count_at(survey, "eval_samples") > 0)
+        fprintf(out, "held out    %s samples, of which %s are also trained on\n",
+                label_at(survey, "eval_samples").text, label_at(survey, "eval_overlap").text);
+    fprintf(out, "lengths     p50 %s   p95 %s   p99 %s   max %s\n", label_at(survey, "p50").text,
+            label_at(survey, "p95").text, label_at(survey, "p99").text,
+            label_at(survey, "max").text);
+    print_histogram(json_object_get(survey, "histogram"), out);
+    fprintf(out,
+            "max_length  %" PRId64
+            " cuts %s samples and loses %s label tokens; recommended: %" PRId64 "\n",
+            count_at(survey, "max_length"), label_at(survey, "truncated").text,
+            label_at(survey, "lost_label_tokens").text, count_at(survey, "recommended_max_length"));
+    fprintf(out,
+            "padding     none in firn; PyTorch would add %s tokens (%.0f%%) to unpacked batches of "
+            "%" PRId64 "\n",
+            label_at(survey, "padding_tokens").text,
+            100 * (double)count_at(survey, "padding_tokens") /
+                (double)size_max(count_at(survey, "tokens"), 1),
+            count_at(survey, "batch_size"));
+    fprintf(out, "packing     %s rows, %.1f%% full\n", label_at(survey, "packed_rows").text,
+            100 * json_number_value(json_object_get(survey, "packing_efficiency")));
+}
+
+// Data must not steer the terminal.
+static void print_visibly(const Text *text, FILE *out) {
+    for (int64_t at = 0; at < text->length;) {
+        int64_t start = at;
+        int32_t character = utf8_next(text->bytes, text->length, &at);
+        if ((character < ' ' && character != '\n' && character != '\t') ||
+            (character >= 0x7F && character < 0xA0))
+            fprintf(out, "\\x%02x", character < 0 ? (uint8_t)text->bytes[start] : character);
+        else
+            fwrite(text->bytes + start, 1, at - start, out);
+    }
+}
+
+static void print_run(Sample sample, int64_t first, int64_t end, const Tokenizer *tokenizer,
+                      FILE *out) {
+    Text text = {0};
+    for (int64_t i = first; i < end; i++) {
+        if (i == first + SHOWN_AT_EACH_END && end - i > 2 * SHOWN_AT_EACH_END) {
+            text_printf(&text, " (%" PRId64 " more tokens) ", end - SHOWN_AT_EACH_END - i);
+            i = end - SHOWN_AT_EACH_END;
+        }
+        if (tokenizer)
+            tokenizer_decode(tokenizer, sample_id(sample, i), &text);
+        else
+            text_printf(&text, " %d", sample_id(sample, i));
+    }
+    print_visibly(&text, out);
+    text_free(&text);
+}
+
+static bool is_trained(Sample sample, int64_t position) {
+    return position > 0 && sample_label(sample, position) != IGNORED_LABEL;
+}
+
+void survey_print_samples(const Dataset *dataset, const Tokenizer *tokenizer, int64_t count,
+                          FILE *out) {
+    bool colours = isatty(fileno(out)) && !getenv("NO_COLOR");
+    for (int64_t i = 0; i < size_min(count, dataset->count); i++) {
+        Sample sample = dataset->samples[i];
+        fprintf(out, "\n--- sample %" PRId64 ": %d tokens, %d trained (%s)\n", i + 1, sample.length,
+                sample.labels, colours ? "green" : "in [[ ]]");
+        for (int64_t first = 0, end = 0; first < sample.length; first = end) {
+            bool trained = is_trained(sample, first);
+            while (end < sample.length && is_trained(sample, end) == trained)
+                end++;
+            fputs(!trained ? "" : colours ? "\033[1;32m" : "[[", out);
+            print_run(sample, first, end, tokenizer, out);
+            fputs(!trained ? "" : colours ? "\033[0m" : "]]", out);
+        }
+        fputc('\n', out);
+    }
+}
+
+void survey_dump(const Dataset *dataset, FILE *out) {
+    for (int64_t i = 0; i < dataset->count; i++) {
+        Sample sample = dataset->samples[i];
+        for (int list = 0; list < 2; list++) {
+            fputs(list == 0 ? "{\"input_ids\": [" : "], \"labels\": [", out);
+            for (int64_t at = 0; at < sample.length; at++)
+                fprintf(out, at > 0 ? ", %d" : "%d",
+                        list == 0 ? sample_id(sample, at) : sample_label(sample, at));
+        }
+        fputs("]}\n", out);
+    }
+}

@@ -1,0 +1,13 @@
+// What `firn data` shows.
+#pragma once
+
+#include "data/dataset.h"
+
+#include <stdio.h>
+
+json_t *survey_measure(const Splits *splits, const Settings *settings);
+void survey_print(const json_t *survey, FILE *out);
+// With their trained tokens in colour on a terminal, else between [[ and ]].
+void survey_print_samples(const Dataset *dataset, const Tokenizer *tokenizer, int64_t count,
+                          FILE *out);
+void survey_dump(const Dataset *dataset, FILE *out);

@@ -158,22 +158,30 @@ static int64_t find_end(const TurnStyle *style, const Tokenizer *tokenizer,
     }
 }
 
+static bool has_role(const json_t *messages, Mark mark, const char *role) {
+    const char *own = json_string_at(json_array_get(messages, mark.message), "role");
+    return own && strcmp(own, role) == 0;
+}
+
+// Some templates repeat a call's name before the tool's result.
+static bool introduces_result(const JinjaOutput *output, const json_t *messages, int64_t index) {
+    return index + 1 < output->mark_count && has_role(messages, output->marks[index + 1], "tool");
+}
+
 void turns_find(const TurnStyle *style, const Tokenizer *tokenizer, const json_t *messages,
                 RenderedChat *rendered) {
     const JinjaOutput *output = &rendered->output;
     int64_t done = 0;
-    int64_t newest = -1; // a tool's answer may repeat the name from an earlier call
+    int64_t newest = -1;
     rendered->turn_count = 0;
     for (int64_t i = 0; i < output->mark_count; i++) {
         Mark mark = output->marks[i];
-        const char *role = json_string_at(json_array_get(messages, mark.message), "role");
         int64_t from = done;
         done = mark.end;
-        if (!role || strcmp(role, "assistant") != 0 || mark.message < newest)
+        if (!has_role(messages, mark, "assistant") || mark.message < newest)
             continue;
         int64_t start = find_start(style, text_string(&output->text), from, mark.start);
-        if (mark.message == newest && start == mark.start &&
-            end_of(text_string(&output->text), from, start, &style->openings[0]) < 0)
+        if (mark.message == newest && introduces_result(output, messages, i))
             continue;
         newest = mark.message;
         done = find_end(style, tokenizer, output, &i);

@@ -53,6 +53,8 @@ __attribute__((noinline)) static Value apply(Work *work, Scope *scope, const Nod
     for (const Node *given = node->b; given; given = given->next) {
         if (given->kind == NODE_NAMED)
             dict_set(work, &arguments.named, given->value, evaluate(work, scope, given->a));
+        else if (given->kind == NODE_SPREAD)
+            dict_update(work, &arguments.named, evaluate(work, scope, given->a));
         else if (arguments.count < MOST_ARGUMENTS)
             items[arguments.count++] = evaluate(work, scope, given);
         else

@@ -267,13 +267,9 @@ static Value global_range(Work *work, Value self, const Arguments *arguments) {
 static Value global_dict(Work *work, Value self, const Arguments *arguments) {
     (void)self;
     Value dict = value_container(work, VALUE_DICT);
-    for (int i = 0; i <= arguments->count; i++) {
-        if (i < arguments->count && arguments->items[i].kind != VALUE_DICT)
-            value_refuse(work, arguments->items[i], "make a dict of");
-        const List *members = i < arguments->count ? arguments->items[i].list : &arguments->named;
-        for (int64_t j = 0; j < members->count; j += 2)
-            dict_set(work, dict.list, members->items[j], members->items[j + 1]);
-    }
+    for (int i = 0; i < arguments->count; i++)
+        dict_update(work, dict.list, arguments->items[i]);
+    dict_update(work, dict.list, (Value){VALUE_DICT, .list = (List *)&arguments->named});
     return dict;
 }
 

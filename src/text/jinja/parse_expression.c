@@ -61,6 +61,8 @@ static Node *parse_member(Parser *parser) {
 }
 
 static Node *parse_argument(Parser *parser) {
+    if (parser_accept(parser, "**"))
+        return parser_node(parser, (Node){NODE_SPREAD, .a = parse_expression(parser)});
     if (parser->token->kind != TOKEN_NAME || !is_text(parser->token + 1, "="))
         return parse_expression(parser);
     Value name = parser_name(parser);

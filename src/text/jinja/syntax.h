@@ -35,6 +35,7 @@ typedef enum {
     NODE_FILTER,     // a | value(list b)
     NODE_TEST,       // a is value(list b); also the comparisons
     NODE_NAMED,      // value=a, as an argument or a parameter
+    NODE_SPREAD,     // **a, as an argument
     NODE_NOT,        // a
     NODE_AND,        // a, b
     NODE_OR,         // a, b

@@ -81,6 +81,13 @@ void dict_set(Work *work, List *dict, Value key, Value value) {
     list_add(work, dict, value);
 }
 
+void dict_update(Work *work, List *dict, Value other) {
+    if (other.kind != VALUE_DICT)
+        value_refuse(work, other, "use as a dict");
+    for (int64_t i = 0; i < other.list->count; i += 2)
+        dict_set(work, dict, other.list->items[i], other.list->items[i + 1]);
+}
+
 const char *value_type_name(Value value) {
     static const char *const names[] = {"an undefined value",
                                         "none",

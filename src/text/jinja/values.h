@@ -137,6 +137,7 @@ Value value_pair(Work *work, Value first, Value second);
 Value value_from_json(Work *work, const json_t *json, int64_t message);
 void list_add(Work *work, List *list, Value item);
 Value *dict_find(Work *work, const List *dict, Value key); // or NULL
+void dict_update(Work *work, List *dict, Value other);
 void dict_set(Work *work, List *dict, Value key, Value value);
 
 const char *value_type_name(Value value);

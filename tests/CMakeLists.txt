@@ -22,3 +22,8 @@ foreach(source ${test_sources})
   # Tests run side by side, so idle threads must sleep rather than spin.
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
+
+# This test watches the allocations of firn's own code.
+foreach(function mmap calloc realloc malloc metrics_append)
+  target_link_options(test_allocation PRIVATE -Wl,--wrap=${function})
+endforeach()

@@ -104,6 +104,9 @@ static void describe_run(const Trainer *trainer) {
                   label_count(schedule->steps).text, settings->per_device_train_batch_size,
                   settings->gradient_accumulation_steps, settings->packing ? "rows" : "samples",
                   label_count(schedule->epoch_steps).text);
+    if (!trainer->codec.tokenizer && tokenizer_exists(trainer->source.folder))
+        console_warning("the result will have no tokenizer: %s",
+                        trainer->codec.no_tokenizer.message);
     if (trainer->source.config.has_dropout)
         console_notice("the dropout in the model's config.json is not applied.");
     if (schedule->warmup == 0 && (settings->warmup_steps > 0 || settings->warmup_ratio > 0))

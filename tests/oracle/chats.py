@@ -20,7 +20,7 @@ def result(number, name, content):
 
 
 PARAMETERS = {
-    "place": {"type": "string", "description": "Wo? <Ort> & \"Höhe\"", "enum": ["Zürich", "it's"]},
+    "place": {"type": "string", "description": 'Wo? <Ort> & "Höhe"', "enum": ["Zürich", "it's"]},
     "days": {"type": "array", "items": {"type": "number", "minimum": 1e-7}, "description": "Which"},
 }
 TOOLS = [

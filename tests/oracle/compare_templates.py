@@ -28,8 +28,12 @@ def compare(tokenizer, chat, folder, verbose):
         wanted = None
     write_lines(folder / "chat.jsonl", [chat])
     result = run_firn(
-        "data", model_name_or_path=folder, dataset_name=folder / "chat.jsonl", dump=True,
-        max_length=1 << 16, cache_dir=folder,
+        "data",
+        model_name_or_path=folder,
+        dataset_name=folder / "chat.jsonl",
+        dump=True,
+        max_length=1 << 16,
+        cache_dir=folder,
     )
     if result.returncode == 2:
         return "both refuse" if wanted is None else f"refused: {result.stderr[-400:]}"

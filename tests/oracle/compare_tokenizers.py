@@ -17,7 +17,11 @@ def count_differences(name, texts, data):
     file = Path(name, "tokenizer.json")
     oracle = Tokenizer.from_file(str(file) if file.exists() else hf_hub_download(name, file.name))
     samples = firn(
-        "data", model_name_or_path=name, dataset_name=data, max_length=1 << 20, dump=True,
+        "data",
+        model_name_or_path=name,
+        dataset_name=data,
+        max_length=1 << 20,
+        dump=True,
         cache_dir=data.parent,
     )
     differences = 0

@@ -174,3 +174,57 @@ double number_at(const json_t *object, const char *key) {
         fail_msg("no number under \"%s\"", key);
     return json_number_value(json_object_get(object, key));
 }
+
+json_t *parse_lines(const char *text) {
+    json_t *lines = json_array();
+    for (size_t length = 0; *text; text += length + (text[length] == '\n')) {
+        length = strcspn(text, "\n");
+        assert_int_equal(
+            json_array_append_new(lines, json_loadb(text, length, JSON_ALLOW_NUL, NULL)), 0);
+    }
+    return lines;
+}
+
+json_t *read_lines(const char *path) {
+    Text text = {0};
+    Error error;
+    expect_ok(file_read(path, &text, &error), &error);
+    json_t *lines = parse_lines(text_string(&text));
+    text_free(&text);
+    return lines;
+}
+
+json_t *train_metrics(const char *format, ...) {
+    char line[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    int number = (int)scratch_paths.count;
+    expect_run(firn_run("%s --output_dir %s", line, scratch_path("run-%d", number)), 0, "");
+    return read_lines(scratch_path("run-%d/metrics.jsonl", number));
+}
+
+void expect_same_steps(const json_t *got, const json_t *wanted, double loss_tolerance,
+                       double norm_tolerance) {
+    assert_true(json_array_size(wanted) > 0);
+    assert_int_equal(json_array_size(got), json_array_size(wanted));
+    for (size_t i = 0; i < json_array_size(got); i++) {
+        const json_t *a = json_array_get(got, i);
+        const json_t *b = json_array_get(wanted, i);
+        assert_int_equal(number_at(a, "step"), i + 1);
+        expect_close(number_at(a, "loss"), number_at(b, "loss"), loss_tolerance);
+        expect_close(number_at(a, "grad_norm"), number_at(b, "grad_norm"), norm_tolerance);
+        expect_close(number_at(a, "learning_rate"), number_at(b, "learning_rate"), 1e-8);
+    }
+}
+
+void expect_same_file(const char *path, const char *other_path) {
+    uint64_t hashes[2] = {0};
+    Error error;
+    expect_ok(file_hash(path, &hashes[0], &(int64_t){0}, &error) &&
+                  file_hash(other_path, &hashes[1], &(int64_t){0}, &error),
+              &error);
+    if (hashes[0] != hashes[1])
+        fail_msg("%s differs from %s", path, other_path);
+}

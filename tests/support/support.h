@@ -8,10 +8,15 @@
 
 #include <cmocka.h>
 
+#include "base/alloc.h"
+#include "base/files.h"
 #include "base/json.h"
 #include "base/strings.h"
 
+#include <string.h>
 #include <sys/types.h>
+
+#define TEST(name) static void name(void **state __attribute__((unused)))
 
 // A path in a folder that is removed when the test program ends; valid until then. The folder
 // also holds the caches of any firn that the test starts, which never reaches the network.
@@ -39,6 +44,21 @@ void expect_run(Run run, int status, const char *phrase);
 // Expects exit 0, frees the run and returns its stdout as JSON.
 json_t *expect_json(Run run);
 
+#define MODELS FIRN_FIXTURES "/models"
+#define SAMPLES MODELS "/samples.jsonl"
+// Followed by a model's name, a short run in float32 whose steps PyTorch has taken too.
+#define TRAIN_FIXTURE                                                                              \
+    "train " MODELS "/run.yaml --dataset_name " SAMPLES " --model_name_or_path " MODELS "/"
+#define MODEL_NAMES "gpt2", "llama", "qwen2", "qwen3"
+
+json_t *parse_lines(const char *text); // a list with each line's JSON
+json_t *read_lines(const char *path);
+// Expects exit 0, and returns the lines of the metrics in a new output_dir.
+json_t *train_metrics(const char *format, ...) PRINTF_LIKE(1);
+// Compares each step's loss, grad_norm and learning_rate.
+void expect_same_steps(const json_t *got, const json_t *wanted, double loss_tolerance,
+                       double norm_tolerance);
+void expect_same_file(const char *path, const char *other_path);
 void expect_ok(bool ok, const Error *error);
 void expect_contains(const char *text, const char *phrase);
 void expect_close(double got, double wanted, double relative_tolerance);

@@ -10,6 +10,10 @@
 
 #define SPACE_MARK "\xE2\x96\x81" // SentencePiece's, U+2581
 
+// Jansson takes no zero byte in a key, so while a file is read, a noncharacter stands for it.
+#define ZERO_ESCAPE "\\ufdd0"
+#define ZERO_STAND_IN "\xEF\xB7\x90"
+
 enum { MOST_STEPS = 16, MOST_TOKEN_IDS = 1 << 24, MOST_AROUND = 8 };
 
 typedef enum {
@@ -65,6 +69,7 @@ struct Tokenizer {
     NumberTable merges; // from a pair of ids to rank << 32 | id
     int32_t byte_ids[256], unknown_id;
     bool byte_level, byte_fallback, fuses_unknown, ignores_merges;
+    bool has_stand_ins;
     bool marks_start_words; // no token holds a space mark after another character
     Text bytes;             // of all tokens, decoded
     Spelling *decoded;

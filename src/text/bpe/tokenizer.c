@@ -75,13 +75,28 @@ static void take_fingerprint(Tokenizer *tokenizer) {
     free(added);
 }
 
+static json_t *read_description(Tokenizer *tokenizer, const char *folder, Error *error) {
+    json_t *description = json_folder_read(folder, TOKENIZER_FILE, error);
+    if (description || tokenizer->file_count == 0)
+        return description;
+    Text source = {0};
+    text_append_string(&source, text_string(&tokenizer->files[0].contents));
+    for (char *at = source.bytes; (at = strchr(at, '\\')) && at[1]; at += 2)
+        if (string_starts_with(at, "\\u0000"))
+            memcpy(at, ZERO_ESCAPE, sizeof ZERO_ESCAPE - 1);
+    description = json_loads(source.bytes, 0, NULL);
+    tokenizer->has_stand_ins = true;
+    text_free(&source);
+    return description;
+}
+
 Tokenizer *tokenizer_open(const char *folder, Error *error) {
     Tokenizer *tokenizer = alloc_zeroed(1, sizeof *tokenizer);
     tokenizer->roles = json_object();
-    json_t *description = json_folder_read(folder, TOKENIZER_FILE, error);
+    json_t *description =
+        keep_files(tokenizer, folder, error) ? read_description(tokenizer, folder, error) : NULL;
     json_t *special = NULL;
-    bool ok = description && keep_files(tokenizer, folder, error) &&
-              read_optional(folder, CONFIG_FILE, &tokenizer->config, error) &&
+    bool ok = description && read_optional(folder, CONFIG_FILE, &tokenizer->config, error) &&
               read_optional(folder, "special_tokens_map.json", &special, error);
     if (ok && !tokenizer_build(tokenizer, description, error)) {
         error_context(error, "%s/" TOKENIZER_FILE, folder);

@@ -26,8 +26,20 @@ int byte_from_character(int32_t character) {
     return byte >= 0 && byte_to_character((uint8_t)byte) == character ? byte : -1;
 }
 
-static void decode_spelling(const Tokenizer *tokenizer, const char *token, Text *out) {
-    int64_t length = (int64_t)strlen(token);
+static void append_spelling(const Tokenizer *tokenizer, const char *token, int64_t length,
+                            Text *out) {
+    const char *end = token + length;
+    for (const char *found;
+         tokenizer->has_stand_ins && (found = memmem(token, end - token, ZERO_STAND_IN, 3));
+         token = found + 3) {
+        text_append(out, token, found - token);
+        text_append(out, "", 1);
+    }
+    text_append(out, token, end - token);
+}
+
+static void decode_spelling(const Tokenizer *tokenizer, const char *token, int64_t length,
+                            Text *out) {
     if (tokenizer->byte_fallback && length == 6 && string_starts_with(token, "<0x") &&
         isxdigit((unsigned char)token[3]) && isxdigit((unsigned char)token[4]) && token[5] == '>') {
         text_append(out, &(char){(char)strtol(token + 3, NULL, 16)}, 1);
@@ -82,8 +94,11 @@ static bool read_vocabulary(Tokenizer *tokenizer, json_t *vocabulary, Error *err
             return fail_input(error, "the id of \"%.100s\" is no number from 0 to %d.", token,
                               MOST_TOKEN_IDS - 1);
         int64_t start = tokenizer->bytes.length;
-        string_table_put(&tokenizer->ids, token, (int64_t)strlen(token), json_integer_value(id));
-        decode_spelling(tokenizer, token, &tokenizer->bytes);
+        Text spelling = {0};
+        append_spelling(tokenizer, token, (int64_t)strlen(token), &spelling);
+        string_table_put(&tokenizer->ids, spelling.bytes, spelling.length, json_integer_value(id));
+        decode_spelling(tokenizer, spelling.bytes, spelling.length, &tokenizer->bytes);
+        text_free(&spelling);
         set_decoded(tokenizer, json_integer_value(id), start);
         inner_marks |= has_inner_mark(token);
     }
@@ -108,13 +123,14 @@ static bool read_merge(Tokenizer *tokenizer, const json_t *merge, int64_t rank, 
     const char *right = space ? space + 1 : json_string_value(json_array_get(merge, 1));
     if (!left || !right)
         return false;
-    int64_t left_length = space ? space - left : (int64_t)strlen(left);
     text_truncate(joined, 0);
-    text_append(joined, left, left_length);
-    text_append_string(joined, right);
-    int64_t first = string_table_get(&tokenizer->ids, left, left_length);
-    int64_t second = id_of(tokenizer, right);
-    int64_t merged = id_of(tokenizer, text_string(joined));
+    append_spelling(tokenizer, left, space ? space - left : (int64_t)strlen(left), joined);
+    int64_t middle = joined->length;
+    append_spelling(tokenizer, right, (int64_t)strlen(right), joined);
+    int64_t first = string_table_get(&tokenizer->ids, joined->bytes, middle);
+    int64_t second =
+        string_table_get(&tokenizer->ids, joined->bytes + middle, joined->length - middle);
+    int64_t merged = string_table_get(&tokenizer->ids, joined->bytes, joined->length);
     if (first < 0 || second < 0 || merged < 0)
         return false;
     number_table_put(&tokenizer->merges, (uint64_t)first << 32 | (uint64_t)second,

@@ -1,0 +1,45 @@
+"""Runs a process, and watches its time and memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+FIRN = os.environ.get("FIRN", str(Path(__file__).resolve().parents[1] / "build" / "firn"))
+
+
+@dataclass
+class Measured:
+    output: str
+    seconds: float
+    peak_bytes: int
+    peak_anonymous_bytes: int  # what no file backs, sampled every 20 ms
+
+
+def anonymous_bytes(process: int) -> int:
+    for line in Path(f"/proc/{process}/status").read_text().splitlines():
+        if line.startswith("RssAnon:"):
+            return 1024 * int(line.split()[1])
+    return 0
+
+
+def measure(command: list[str]) -> Measured:
+    # A limit on BLAS threads would hold back only the peer.
+    environment = {key: value for key, value in os.environ.items() if "OPENBLAS" not in key}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=output, stderr=log, env=environment)
+        anonymous = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            anonymous = max(anonymous, anonymous_bytes(process.pid))
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+        process.returncode = ended[1]
+        output.seek(0)
+        log.seek(0)
+        if process.returncode != 0:
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+        return Measured(output.read(), seconds, 1024 * ended[2].ru_maxrss, anonymous)

@@ -1,0 +1,51 @@
+"""The peer: trains a shape with PyTorch on random tokens, and prints each step's seconds."""
+
+import argparse
+import json
+import time
+
+import peft
+import torch
+import transformers
+from shapes import LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--tokens", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    for flag in ("--lora", "--compile", "--recompute"):
+        parser.add_argument(flag, action="store_true")
+    options = parser.parse_args()
+
+    # Pure bf16, adapters too: PyTorch's fastest setting, though firn keeps float32 master weights.
+    config = transformers.AutoConfig.for_model(**SHAPES[options.shape])
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.bfloat16, attn_implementation="sdpa"
+    ).train()
+    if options.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.lora:
+        adapter = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear")
+        peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
+    if options.compile:
+        for block in model.model.layers:
+            block.forward = torch.compile(block.forward)
+        model.loss_function = torch.compile(model.loss_function)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(weights, lr=LEARNING_RATE, fused=True)
+
+    seconds = []
+    for _ in range(options.steps):
+        ids = torch.randint(config.vocab_size, (1, options.tokens))
+        start = time.perf_counter()
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    print(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    main()

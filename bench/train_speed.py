@@ -1,0 +1,90 @@
+"""Alternates firn, eager PyTorch and compiled PyTorch on one shape in bf16, and prints ratios."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import FIRN, measure
+from shapes import LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
+
+WARM_UP_STEPS = 2
+
+Timing = tuple[list[float], int]  # each step's seconds, and the process's peak bytes
+
+
+def run_firn(options: argparse.Namespace) -> Timing:
+    config = SHAPES[options.shape]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        with (folder / "ids.jsonl").open("w") as data:
+            for _ in range(options.steps):
+                ids = random.choices(range(config["vocab_size"]), k=options.tokens)
+                print(json.dumps({"input_ids": ids}), file=data)
+        settings = {
+            "model_name_or_path": folder,
+            "from_scratch": True,
+            "dataset_name": folder / "ids.jsonl",
+            "max_length": options.tokens,
+            "per_device_train_batch_size": 1,
+            "bf16": True,
+            "gradient_checkpointing": options.recompute,
+            "learning_rate": LEARNING_RATE,
+            "use_peft": options.lora,
+            "lora_r": LORA_RANK,
+            "lora_alpha": LORA_ALPHA,
+            "lora_dropout": 0,
+            "lora_target_modules": "all-linear",
+            "max_steps": options.steps,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "cache_dir": folder,
+            "output_dir": folder / "run",
+        }
+        run = measure([FIRN, "train", *(f"--{key}={value}" for key, value in settings.items())])
+        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line)["step_seconds"] for line in lines], run.peak_bytes
+
+
+def run_torch(options: argparse.Namespace, compiled: bool) -> Timing:
+    flags = {"--lora": options.lora, "--recompute": options.recompute, "--compile": compiled}
+    script = Path(__file__).with_name("torch_steps.py")
+    sizes = [f"--tokens={options.tokens}", f"--steps={options.steps}"]
+    chosen = [flag for flag, on in flags.items() if on]
+    run = measure([sys.executable, str(script), options.shape, *sizes, *chosen])
+    return json.loads(run.output), run.peak_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--steps", type=int, default=6, help="in a run, with two of warm-up")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    seconds: dict[str, list[float]] = {"firn": [], "eager": [], "compiled": []}
+    memory = dict.fromkeys(seconds, sys.maxsize)
+    for _ in range(options.rounds):
+        for name, steps in seconds.items():
+            times, peak = (
+                run_firn(options) if name == "firn" else run_torch(options, name == "compiled")
+            )
+            steps += times[WARM_UP_STEPS:]
+            memory[name] = min(memory[name], peak)
+    rates = {name: options.tokens / statistics.median(steps) for name, steps in seconds.items()}
+    for name, rate in rates.items():
+        print(f"{name:9} {rate:7.0f} tokens/s {memory[name] / 2**30:6.2f} GiB")
+    speed = rates["firn"] / max(rates["eager"], rates["compiled"])
+    share = memory["firn"] / min(memory["eager"], memory["compiled"])
+    print(f"firn: {speed:.2f} x the faster PyTorch, in {share:.2f} x the smaller one's memory")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+#include "support/support.h"
+
+#include "base/settings_table.h"
+
+static bool parse(Settings *settings, const char *line, Error *error) {
+    char *copy = alloc_string(line);
+    char *words[32];
+    int count = 0;
+    for (char *rest = copy; rest;)
+        words[count++] = strsep(&rest, " ");
+    bool ok = settings_parse(settings, count, words, error);
+    free(copy);
+    return ok;
+}
+
+TEST(flags_in_every_spelling_override_the_file) {
+    Settings settings;
+    Error error;
+    char *line = alloc_format(
+        "--packing %s --learning-rate=3e-4 --lora_target_modules a b,c --json true --max_time "
+        "1-02:00:30 --max_memory 2GiB",
+        scratch_file("run.yaml", "learning_rate: 1.0e-5\nmax_seq_length: 77\nreport_to: "
+                                 "none\nbf16: False\nlora_target_modules: [x]\n"));
+    expect_ok(parse(&settings, line, &error), &error);
+    assert_true(settings.packing && settings.json && settings.learning_rate == 3e-4 &&
+                settings.bf16 == SWITCH_OFF);
+    assert_true(settings.max_length == 77 && settings.max_time == 93630 &&
+                settings.max_memory == 2LL << 30);
+    assert_int_equal(settings.lora_target_modules.count, 3);
+    settings_free(&settings);
+    free(line);
+}
+
+TEST(bad_values_name_their_key) {
+    static const char *const cases[][2] = {{"--lr 1", "learning_rate"},
+                                           {"--max_length 1.5", "max_length"},
+                                           {"--learning_rate nan", "learning_rate"},
+                                           {"--lr_scheduler_type polynomial", "cosine"},
+                                           {"--packing maybe", "packing"},
+                                           {"--neftune_noise_alpha 5", "neftune_noise_alpha"},
+                                           {"--seed", "needs a value"}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        Settings settings;
+        Error error;
+        assert_false(parse(&settings, cases[i][0], &error));
+        expect_contains(error.message, cases[i][1]);
+        settings_free(&settings);
+    }
+}
+
+TEST(resolved_settings_run_again) {
+    const char *run = scratch_path("first");
+    expect_run(firn_run(TRAIN_FIXTURE
+                        "qwen2 --use_peft --lora_target_modules q_proj --output_dir %s",
+                        run),
+               0, "");
+    expect_run(
+        firn_run("train %s/resolved_settings.json --output_dir %s", run, scratch_path("second")), 0,
+        "");
+    expect_same_file(scratch_path("first/adapter_model.safetensors"),
+                     scratch_path("second/adapter_model.safetensors"));
+}
+
+TEST(every_command_has_help_and_the_reference_page_is_current) {
+    static const char *const commands[] = {"train", "data", "eval", "generate"};
+    for (int i = 0; i < COUNT_OF(commands); i++) {
+        Run run = firn_run("%s --help", commands[i]);
+        expect_contains(text_string(&run.out), "model_name_or_path");
+        expect_run(run, 0, "");
+    }
+    Run page = firn_run("help settings");
+    expect_same_file(page.out_path, FIRN_SOURCE_ROOT "/docs/settings.md");
+    run_free(&page);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(flags_in_every_spelling_override_the_file),
+        cmocka_unit_test(bad_values_name_their_key),
+        cmocka_unit_test(resolved_settings_run_again),
+        cmocka_unit_test(every_command_has_help_and_the_reference_page_is_current),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,105 @@
+#include "support/support.h"
+
+#include "deliver/sampling.h"
+#include "text/tokenizer.h"
+
+#include <math.h>
+
+static const char *const models[] = {MODEL_NAMES};
+
+static const char *with_tokenizer(const char *model) {
+    char *folder = alloc_format(MODELS "/%s", model);
+    const char *copy = scratch_copy(model, folder);
+    Tokenizer *tokenizer = tokenizer_open_bytes();
+    assert_true(tokenizer_save(tokenizer, copy, &(Error){0}));
+    tokenizer_free(tokenizer);
+    free(folder);
+    return copy;
+}
+
+// PyTorch has no cache here: it runs the whole text again for each token.
+TEST(greedy_text_matches_pytorch) {
+    Text prompt = {0};
+    assert_true(file_read(MODELS "/prompt.txt", &prompt, &(Error){0}));
+    for (int i = 0; i < COUNT_OF(models); i++) {
+        const char *model = with_tokenizer(models[i]);
+        json_t *expected = json_folder_read(model, "expected.json", &(Error){0});
+        const json_t *ids = json_object_get(expected, "continuation");
+        Text wanted = {0};
+        for (size_t j = 0;
+             j < json_array_size(ids) && json_integer_value(json_array_get(ids, j)) != 256; j++)
+            text_append(&wanted, &(char){(char)json_integer_value(json_array_get(ids, j))},
+                        json_integer_value(json_array_get(ids, j)) < 256);
+        text_append_string(&wanted, "\n");
+        Run run = firn_run(
+            "generate --model_name_or_path %s --bf16 false --max_new_tokens 12 --prompt '%s'",
+            model, prompt.bytes);
+        assert_int_equal(run.out.length, wanted.length);
+        assert_memory_equal(run.out.bytes, wanted.bytes, wanted.length);
+        expect_run(run, 0, "");
+        text_free(&wanted);
+        json_decref(expected);
+    }
+    text_free(&prompt);
+}
+
+TEST(sampled_text_follows_the_seed) {
+    const char *model = with_tokenizer("qwen2");
+    json_t *texts[3];
+    for (int i = 0; i < 3; i++)
+        texts[i] = expect_json(firn_run(
+            "generate --model_name_or_path %s --prompt a --temperature 0.9 --seed %d --json", model,
+            i / 2));
+    assert_true(json_equal(texts[0], texts[1]) && !json_equal(texts[0], texts[2]));
+    for (int i = 0; i < 3; i++)
+        json_decref(texts[i]);
+}
+
+static void expect_shares(const char *key, const char *value, double first, double second) {
+    const float logits[] = {logf(0.2F), logf(0.5F), logf(0.3F)};
+    int counts[3] = {0};
+    Settings settings;
+    settings_defaults(&settings);
+    assert_true(settings_set(&settings, key, value, &(Error){0}));
+    for (int i = 0; i < 1000; i++)
+        counts[sampling_pick(&settings, logits, 3, (i + 0.5) / 1000)]++;
+    expect_close(counts[0] / 1000.0, first, 0.01);
+    expect_close(counts[1] / 1000.0, second, 0.01);
+    settings_free(&settings);
+}
+
+TEST(sampling_has_the_stated_distribution) {
+    expect_shares("seed", "1", 0, 1);
+    expect_shares("do_sample", "true", 0.2, 0.5);
+    expect_shares("temperature", "0.5", 0.04 / 0.38, 0.25 / 0.38);
+    expect_shares("top_k", "2", 0, 0.625);
+    expect_shares("top_p", "0.6", 0, 0.625);
+}
+
+TEST(a_model_from_scratch_learns_an_answer_and_stops) {
+    scratch_file(
+        "fresh/config.json",
+        "{\"model_type\": \"llama\", \"vocab_size\": 257, \"hidden_size\": 32, "
+        "\"num_hidden_layers\": 1, \"num_attention_heads\": 2, \"intermediate_size\": 64}");
+    const char *data =
+        scratch_file("one.jsonl", "{\"instruction\": \"Firn?\", \"output\": \"Old snow.\"}");
+    expect_run(firn_run("train --model_name_or_path %s --from_scratch --dataset_name %s "
+                        "--max_steps 80 --learning_rate 0.01 --output_dir %s",
+                        scratch_path("fresh"), data, scratch_path("learnt")),
+               0, "");
+    json_t *answer = expect_json(
+        firn_run("generate --model_name_or_path %s --prompt Firn? --json", scratch_path("learnt")));
+    assert_string_equal(json_string_at(answer, "text"), "Old snow.");
+    assert_string_equal(json_string_at(answer, "finish_reason"), "stop");
+    json_decref(answer);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(greedy_text_matches_pytorch),
+        cmocka_unit_test(sampled_text_follows_the_seed),
+        cmocka_unit_test(sampling_has_the_stated_distribution),
+        cmocka_unit_test(a_model_from_scratch_learns_an_answer_and_stops),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,58 @@
+"""Trains each fixture model with firn; transformers and PEFT must load it to the same loss."""
+
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from common import firn, read_lines
+from make_models import FOLDER, MODELS, load, mean_loss
+from safetensors.torch import load_file
+
+
+def load_full(base, result):
+    named = getattr(transformers, transformers.AutoConfig.from_pretrained(base).architectures[0])
+    model, report = named.from_pretrained(result, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def load_adapter(base, result):
+    model = peft.PeftModel.from_pretrained(load(base), result)
+    stored = load_file(result / "adapter_model.safetensors")
+    assert set(stored) == set(peft.get_peft_model_state_dict(model))
+    return model
+
+
+def main():
+    data = FOLDER / "samples.jsonl"
+    for name in MODELS:
+        base = FOLDER / name
+        modes = {
+            "full": {},
+            "new adapter": {"use_peft": True, "lora_target_modules": "all-linear", "lora_r": 5},
+            "default targets": {"use_peft": True},
+            "stored adapter": {"adapter_name_or_path": base / "adapter"},
+        }
+        for mode, settings in modes.items():
+            with tempfile.TemporaryDirectory() as folder:
+                result = Path(folder, "run")
+                (run,) = firn(
+                    "train",
+                    model_name_or_path=base,
+                    dataset_name=data,
+                    eval_dataset_name=data,
+                    output_dir=result,
+                    cache_dir=folder,
+                    bf16=False,
+                    learning_rate=0.01,
+                    **settings,
+                )
+                model = load_adapter(base, result) if settings else load_full(base, result)
+                loss = mean_loss(model.eval(), read_lines(data)).item()
+                print(f"{name}, {mode}: firn {run['eval_loss']:.6f}, loaded {loss:.6f}")
+                assert abs(loss - run["eval_loss"]) < 1e-4 * loss
+
+
+main()

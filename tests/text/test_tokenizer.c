@@ -1,0 +1,115 @@
+#include "support/support.h"
+
+#include "base/random.h"
+#include "base/unicode.h"
+#include "text/tokenizer.h"
+
+#define TOKENIZERS FIRN_FIXTURES "/tokenizers"
+
+static Tokenizer *open_folder(const char *folder) {
+    Error error;
+    Tokenizer *tokenizer = tokenizer_open(folder, &error);
+    expect_ok(tokenizer, &error);
+    return tokenizer;
+}
+
+static void expect_cases(const char *folder, const char *cases_path) {
+    Tokenizer *tokenizer = open_folder(folder);
+    Encoder *encoder = encoder_create(tokenizer);
+    json_t *cases = read_lines(cases_path);
+    Tokens tokens = {0};
+    Error error;
+    assert_true(json_array_size(cases) > 20);
+    for (size_t i = 0; i < json_array_size(cases); i++) {
+        const json_t *text = json_object_get(json_array_get(cases, i), "text");
+        const json_t *ids = json_object_get(json_array_get(cases, i), "ids");
+        expect_ok(encoder_encode(encoder, json_string_value(text),
+                                 (int64_t)json_string_length(text), true, &tokens, &error),
+                  &error);
+        for (int64_t j = 0; j < size_max(tokens.count, (int64_t)json_array_size(ids)); j++)
+            if (j >= tokens.count || !json_array_get(ids, j) ||
+                tokens.ids[j] != json_integer_value(json_array_get(ids, j)))
+                fail_msg("%s:%zu: token %lld differs", cases_path, i + 1, (long long)j);
+    }
+    tokens_free(&tokens);
+    json_decref(cases);
+    encoder_free(encoder);
+    tokenizer_free(tokenizer);
+}
+
+TEST(ids_equal_those_of_the_tokenizers_library) {
+    static const char *const styles[] = {"gpt2",   "smollm2", "qwen",   "llama3",
+                                         "llama2", "mistral", "unusual"};
+    for (int i = 0; i < COUNT_OF(styles); i++) {
+        char *folder = path_join(TOKENIZERS, styles[i]);
+        char *cases = path_join(folder, "cases.jsonl");
+        expect_cases(folder, cases);
+        free(cases);
+        free(folder);
+    }
+}
+
+TEST(a_saved_tokenizer_gives_the_same_ids) {
+    Tokenizer *tokenizer = open_folder(TOKENIZERS "/llama2");
+    const char *folder = scratch_path("saved");
+    assert_true(folder_create(folder, &(Error){0}) &&
+                tokenizer_save(tokenizer, folder, &(Error){0}));
+    expect_cases(folder, TOKENIZERS "/llama2/cases.jsonl");
+    tokenizer_free(tokenizer);
+}
+
+// Labels rest on the starts, so each must be where the tokens before it end.
+TEST(random_text_decodes_to_itself_at_the_stated_places) {
+    static const int32_t ranges[] = {0x80, 0x80, 0x800, 0xD800};
+    Tokenizer *tokenizer = open_folder(TOKENIZERS "/llama3");
+    Encoder *encoder = encoder_create(tokenizer);
+    Tokens tokens = {0};
+    for (int seed = 0; seed < 300; seed++) {
+        Text text = {0};
+        Text decoded = {0};
+        for (int i = 0; i < (seed == 0 ? 200000 : 60); i++)
+            utf8_append(&text, seed == 0 ? ' '
+                                         : (int32_t)((random_bits(seed, i) >> 8) %
+                                                     ranges[random_bits(seed, i) % 4]));
+        assert_true(encoder_encode(encoder, text.bytes, text.length, false, &tokens, &(Error){0}));
+        for (int64_t i = 0; i < tokens.count; i++) {
+            assert_int_equal(tokens.starts[i], decoded.length);
+            tokenizer_decode(tokenizer, tokens.ids[i], &decoded);
+        }
+        assert_int_equal(decoded.length, text.length);
+        assert_memory_equal(text_string(&decoded), text.bytes, text.length);
+        text_free(&text);
+        text_free(&decoded);
+    }
+    Error error;
+    assert_false(encoder_encode(encoder, "ab\xFF", 3, false, &tokens, &error));
+    expect_contains(error.message, "byte 3");
+    tokens_free(&tokens);
+    encoder_free(encoder);
+    tokenizer_free(tokenizer);
+}
+
+TEST(what_is_not_supported_is_named) {
+#define EMPTY_MODEL "\"model\": {\"vocab\": {}, \"merges\": []}}"
+    static const char *const cases[][2] = {
+        {"{\"model\": {\"type\": \"Unigram\"}}", "Unigram"},
+        {"{\"normalizer\": {\"type\": \"Lowercase\"}, " EMPTY_MODEL, "Lowercase"},
+        {"{\"pre_tokenizer\": {\"type\": \"Whitespace\"}, " EMPTY_MODEL, "Whitespace"},
+        {"{\"model\": {\"vocab\": {\"a\": 0}, \"merges\": [\"a a\"]}}", "merge 1"}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        Error error;
+        scratch_file("odd/tokenizer.json", cases[i][0]);
+        assert_null(tokenizer_open(scratch_path("odd"), &error));
+        expect_contains(error.message, cases[i][1]);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(ids_equal_those_of_the_tokenizers_library),
+        cmocka_unit_test(a_saved_tokenizer_gives_the_same_ids),
+        cmocka_unit_test(random_text_decodes_to_itself_at_the_stated_places),
+        cmocka_unit_test(what_is_not_supported_is_named),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

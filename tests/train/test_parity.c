@@ -1,0 +1,119 @@
+// Each architecture against PyTorch's steps, and against itself in other layouts.
+#include "support/support.h"
+
+#include <math.h>
+
+static const char *const models[] = {MODEL_NAMES};
+
+static json_t *expected_run(const char *model, bool lora) {
+    char *folder = alloc_format(MODELS "/%s", model);
+    json_t *all = json_folder_read(folder, "expected.json", &(Error){0});
+    json_t *run = json_incref(json_object_get(all, lora ? "lora" : "full"));
+    json_decref(all);
+    free(folder);
+    return run;
+}
+
+static void expect_parity(const char *flags, double loss_tolerance, double norm_tolerance) {
+    for (int i = 0; i < 2 * COUNT_OF(models); i++) {
+        const char *model = models[i / 2];
+        char *adapter = i % 2 ? alloc_format("--adapter_name_or_path " MODELS "/%s/adapter", model)
+                              : alloc_string("");
+        json_t *wanted = expected_run(model, i % 2);
+        json_t *got = train_metrics(TRAIN_FIXTURE "%s %s --eval_dataset_name " SAMPLES " %s", model,
+                                    adapter, flags);
+        expect_same_steps(got, json_object_get(wanted, "steps"), loss_tolerance, norm_tolerance);
+        expect_close(number_at(json_array_get(got, json_array_size(got) - 1), "eval_loss"),
+                     number_at(wanted, "final_loss"), loss_tolerance);
+        json_decref(got);
+        json_decref(wanted);
+        free(adapter);
+    }
+}
+
+// The losses are about 6, so this holds them within 1e-4 in absolute terms too.
+static void expect_float32_parity(const char *flags) {
+    expect_parity(flags, 1e-5, 1e-3);
+}
+
+TEST(float32_matches_pytorch) {
+    expect_float32_parity("");
+}
+
+TEST(the_reference_device_matches_pytorch) {
+    expect_float32_parity("--device reference");
+}
+
+TEST(recomputing_matches_pytorch) {
+    expect_float32_parity("--gradient_checkpointing");
+}
+
+// The samples' label counts differ widely, so a mean of micro-batch means would show.
+TEST(any_split_of_a_step_matches_pytorch) {
+    expect_float32_parity(
+        "--per_device_train_batch_size 6 --gradient_accumulation_steps 1 --threads 3");
+    expect_float32_parity(
+        "--per_device_train_batch_size 1 --gradient_accumulation_steps 6 --threads 1");
+}
+
+TEST(bf16_stays_close) {
+    expect_parity("--bf16", 0.02, 0.1);
+}
+
+TEST(lower_instruction_sets_match_pytorch) {
+    setenv("FIRN_CPU_ISA", "avx2", 1);
+    expect_parity("--bf16", 0.02, 0.1);
+    setenv("FIRN_CPU_ISA", "portable", 1);
+    expect_float32_parity("");
+    unsetenv("FIRN_CPU_ISA");
+}
+
+TEST(a_result_gives_the_loss_that_the_run_ended_with) {
+    for (int i = 0; i < 2 * COUNT_OF(models); i++) {
+        const char *result = scratch_path("result-%d", i);
+        json_t *run = expect_json(firn_run(
+            TRAIN_FIXTURE "%s --use_peft %d --eval_dataset_name " SAMPLES " --output_dir %s --json",
+            models[i / 2], i % 2, result));
+        json_t *again = expect_json(firn_run(
+            "eval --model_name_or_path %s --dataset_name " SAMPLES " --bf16 false --json", result));
+        expect_close(number_at(again, "loss"), number_at(run, "eval_loss"), 1e-6);
+        expect_close(number_at(again, "perplexity"), exp(number_at(again, "loss")), 1e-6);
+        json_decref(again);
+        json_decref(run);
+    }
+}
+
+// Every step takes all samples, so rows, micro-batches and dropout masks must not matter.
+TEST(packing_and_dropout_do_not_depend_on_the_layout) {
+#define DROPPING                                                                                   \
+    TRAIN_FIXTURE                                                                                  \
+    "%s --use_peft --lora_dropout %s --lora_target_modules all-linear --max_length 310 "
+    for (int i = 0; i < COUNT_OF(models); i++) {
+        json_t *alone = train_metrics(
+            DROPPING "--per_device_train_batch_size 1 --gradient_accumulation_steps 14", models[i],
+            "0.3");
+        json_t *packed = train_metrics(
+            DROPPING "--packing --shuffle_dataset --gradient_checkpointing", models[i], "0.3");
+        json_t *undropped = train_metrics(DROPPING "--packing", models[i], "0");
+        expect_same_steps(packed, alone, 1e-6, 1e-4);
+        double with = number_at(json_array_get(alone, 0), "grad_norm");
+        assert_true(fabs(with / number_at(json_array_get(undropped, 0), "grad_norm") - 1) > 1e-3);
+        json_decref(alone);
+        json_decref(packed);
+        json_decref(undropped);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(float32_matches_pytorch),
+        cmocka_unit_test(the_reference_device_matches_pytorch),
+        cmocka_unit_test(recomputing_matches_pytorch),
+        cmocka_unit_test(any_split_of_a_step_matches_pytorch),
+        cmocka_unit_test(bf16_stays_close),
+        cmocka_unit_test(lower_instruction_sets_match_pytorch),
+        cmocka_unit_test(a_result_gives_the_loss_that_the_run_ended_with),
+        cmocka_unit_test(packing_and_dropout_do_not_depend_on_the_layout),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

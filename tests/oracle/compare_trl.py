@@ -86,9 +86,7 @@ def compare(folder):
         loaded = mean_loss(
             peft.AutoPeftModelForCausalLM.from_pretrained(result, dtype="float32"), held_out
         ).item()
-        print(
-            f"bf16 {bf16}: loss {losses[0]:.4f} to {losses[-1]:.4f}, at worst {worst:.4%} from TRL's;"
-        )
+        print(f"bf16 {bf16}: loss {losses[0]:.4f} to {losses[-1]:.4f}, within {worst:.4%} of TRL;")
         print(f"  held-out loss {run['eval_loss']:.6f} in firn and {loaded:.6f} in PEFT")
         assert worst < 0.02 and abs(run["eval_loss"] / loaded - 1) < (0.02 if bf16 else 1e-4)
         assert transformers.AutoTokenizer.from_pretrained(result).chat_template

@@ -24,7 +24,8 @@ def safetensors():
 
 templates = FIXTURES / "templates"
 snippets = [line["source"] for line in read_lines(templates / "snippets.jsonl")[1:]]
-known = "{% set text, n, words = messages[0].content, 7, ['b', 'A'] %}{% set data, people = messages[1], messages %}"
+known = "{% set text, n, words = messages[0].content, 7, ['b', 'A'] %}"
+known += "{% set data, people = messages[1], messages %}"
 SEEDS = {
     "template": [
         *(known + "".join(snippets[i : i + 4]) for i in range(0, len(snippets), 4)),

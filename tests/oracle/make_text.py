@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 from chats import CHATS, byte_tokenizer, render
 from common import FIXTURES, write_lines
@@ -59,30 +60,8 @@ VARIABLES = {
     },
     "people": [{"name": "x", "age": 3}, {"name": "y"}, {"name": "z", "age": 1}],
 }
-SNIPPETS = r"""
-{{ 1 + 2 * 3 - 4 }} {{ 7 // -2 }} {{ -7 % 3 }} {{ 7 / 2 }} {{ 1 ~ 2 * 3 }} {{ 'ab' * 2 }} {{ [1] + [2] }}
-{{ 1 < n <= 7 }} {{ not n == 7 }} {{ 0 or 'x' }} {{ 1 and none }} {{ 'a' if false }}|{{ 'b' not in words }}
-{{ data }} {{ (1,) }} {{ {'a': (1, 2)} }} {{ 0.1 + 0.2 }} {{ 100000.0 }} {{ [nothing, "a'b", 'a"b'] }}
-{{ data | tojson }} {{ data | tojson(indent=2, sort_keys=true) }} {{ data | tojson(ensure_ascii=true) }}
-{{ data.items is callable }} {{ data['items'] }} {{ data.get('q', 5) }} {{ data.keys() | list }} {{ data.q is defined }}
-{{ text | trim }}|{{ text.lstrip() }}|{{ text.rstrip('\n') }}|{{ text | length }}|{{ text[2:5] }}|{{ text[-3] }}|{{ text[::-2] }}
-{{ text.split() }} {{ 'a,b,,c'.split(',', 2) }} {{ text | upper }} {{ 'ÄB' | lower }} {{ 'äB' | capitalize }}
-{{ text.startswith(('x', '  G')) }} {{ text.endswith('x') }} {{ 'aaa'.replace('a', 'b', 2) }} {{ '-'.join(words) }}
-{{ words[1:] }} {{ words[::-1] }} {{ words[-9:9] }} {{ words[9] }} {{ words | first }} {{ words | last }} {{ words.0 }}
-{{ words | sort }} {{ words | sort(reverse=true, case_sensitive=true) }} {{ words | unique | list }} {{ data | dictsort | map('first') | join }}
-{{ people | selectattr('age') | map(attribute='name') | list }} {{ people | rejectattr('name', 'equalto', 'y') | list | length }}
-{{ words | reject('in', ['a', 'b']) | join(', ') }} {{ 'yes' if [] | select }} {{ words | reverse | list }} {{ people | map(attribute='age', default=0) | list }}
-{{ missing | default('d') }} {{ '' | default('d', true) }} {{ nothing | default('d') }} {{ missing | length }} {{ missing }}
-{{ '12' | int + 1 }} {{ 'x' | int(5) }} {{ ' 2.5' | float }} {{ 2.9 | int }} {{ n | string + 'x' }} {{ '<' + '>' | safe }} {{ '<' ~ '>' | safe }}
-{{ n is odd }} {{ n is divisibleby 7 }} {{ true is number }} {{ true is integer }} {{ text is sequence }} {{ n is not iterable }} {{ 1 is true }}
-{% for w in words if w != 'c' %}{{ loop.index }}{{ w }}{{ loop.previtem }}{{ loop.revindex0 }}{{ ',' if not loop.last }}{% endfor %}
-{% for w in [] %}x{% else %}none{% endfor %}{% for a, (b, c) in [(1, 'xy')] %}{{ c }}{% endfor %}
-{% for i in range(9, 0, -2) %}{% if i == 7 %}{% continue %}{% elif i < 3 %}{% break %}{% endif %}{{ i }}{% endfor %}
-{% set x = 1 %}{% for w in words %}{% set x = x + 1 %}{{ x }}{% endfor %}{{ x }}{% if true %}{% set x = 5 %}{% endif %}{{ x }}
-{% macro f(a, b=n) %}{{ a }}{{ f(a - 1, b=0) if a }}{{ b }}{% endmacro %}{{ f(2) }} {{ f(**{'a': 0}) }} {{ dict(data, z=1).z }}
-{% set s | trim %} a {{ n }} {% endset %}[{{ s }}]{% generation %}g{% endgeneration %}{{ 'a' "b" '\u00e9\x41\101\q' }}
-a¶  {% if true %}¶  b¶  {% endif %}¶ c {{ 1 }}¶  {# note #}¶  {%+ if true +%}¶d{% endif -%}  ¶ e {{- '}}' -}} f¶¶
-"""
+# A template a line, with ¶ for its own line ends.
+SNIPPETS = Path(__file__).with_name("snippets.txt").read_text()
 
 
 def train_tokenizer(name, texts):

@@ -29,7 +29,7 @@ if(FIRN_SANITIZE OR FIRN_FUZZ)
   add_link_options(-fsanitize=address,undefined)
 endif()
 if(FIRN_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link)
+  add_compile_options(-fsanitize=fuzzer-no-link -Wno-pass-failed)
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)

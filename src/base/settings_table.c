@@ -173,9 +173,11 @@ const Setting settings_table[] = {
 };
 
 const Setting *setting_find(const char *name) {
-    static const char *const aliases[][2] = {{"max_seq_len", "max_length"},
-                                             {"max_seq_length", "max_length"},
-                                             {"evaluation_strategy", "eval_strategy"}};
+    static const char *const aliases[][2] = {
+        {"max_seq_len", "max_length"},
+        {"max_seq_length", "max_length"},
+        {"evaluation_strategy", "eval_strategy"},
+        {"activation_checkpointing", "gradient_checkpointing"}};
     for (int64_t i = 0; i < COUNT_OF(aliases); i++)
         if (strcmp(name, aliases[i][0]) == 0)
             name = aliases[i][1];
@@ -188,7 +190,7 @@ const Setting *setting_find(const char *name) {
 static bool has_initials(const char *name, const char *initials) {
     for (; name && *name == *initials; initials++) {
         name = strchr(name, '_');
-        name += name != NULL;
+        name = name ? name + 1 : NULL;
     }
     return !name && !*initials;
 }

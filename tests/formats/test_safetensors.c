@@ -14,7 +14,7 @@ TEST(shards_read_back_and_replace_an_earlier_file) {
     const StoredTensor tensors[] = {{"a", "F32", {2, {2, 3}}, 24},
                                     {"b", "F32", {1, {2000000}}, 8000000}};
     const char *folder = scratch_path("shards");
-    TensorFiles files;
+    TensorFiles files = {0};
     Error error;
     float value = 0;
     expect_ok(folder_create(folder, &error) &&

@@ -117,9 +117,9 @@ TEST(turns_with_reasoning_hold_only_the_assistants_text) {
             " A1 🏔️ \n<|im_end|>|<think>\n\n</think>\n\nA2 user\nno<|im_end|>|",
             "A1 deep.<|im_end|>|<think>\nR2 check again\n</think>\n\nA2 yes.<|im_end|>|",
             "A1 deep.<|im_end|>|<think>\nR2 the prompt opened this\n</think>\n\nA2 yes.<|im_end|>|",
-            "<call name=\"snow\">place=Zürich 'West';days=[1, 2.5, "
-            "1e+22];exact=True;unit=None;</call><|im_end|>|"
-            "A2 two metres.<|im_end|>|<think>\n\n</think>\n\nA3 welcome.<|im_end|>|"});
+            ("<call name=\"snow\">place=Zürich 'West';days=[1, 2.5, "
+             "1e+22];exact=True;unit=None;</call><|im_end|>|"
+             "A2 two metres.<|im_end|>|<think>\n\n</think>\n\nA3 welcome.<|im_end|>|")});
 }
 
 TEST(turns_are_found_without_role_headers) {

@@ -109,8 +109,8 @@ TEST(the_gradient_under_dropout_is_the_slope_of_the_loss) {
     Stream *stream = bench.engine.stream;
     for (int64_t i = 0; i < store->count; i++) {
         const Parameter *parameter = store->parameters[i];
-        float values[256];
-        float gradient[256];
+        float values[256] = {0};
+        float gradient[256] = {0};
         int64_t count = shape_count(parameter->shape);
         if (!parameter->trains)
             continue;

@@ -51,9 +51,9 @@ typedef struct {
 } CpuCarver;
 
 static inline void *cpu_carve(CpuCarver *carver, int64_t bytes) {
-    char *piece = carver->room == NULL ? NULL : carver->room + carver->used;
+    uintptr_t piece = (uintptr_t)carver->room + carver->used;
     carver->used += size_round_up(bytes, 64);
-    return piece;
+    return (void *)piece; // NOLINT(performance-no-int-to-ptr): no arithmetic on a null room
 }
 
 static inline Matrix cpu_carve_matrix(CpuCarver *carver, NumberType type, int64_t rows,

@@ -5,15 +5,15 @@
 #include "device/reference/host.h"
 
 typedef struct {
-    char *data; // NULL for an absent operand
+    char *data;
     NumberType type;
     int64_t rows, cols;
     int64_t pitch; // bytes from one row to the next
 } Matrix;
 
 static inline Matrix matrix_of(Tensor tensor) {
-    return (Matrix){tensor_exists(tensor) ? host_at(tensor, 0, 0) : NULL, tensor.type, tensor.rows,
-                    tensor.cols, tensor.stride * type_size(tensor.type)};
+    return (Matrix){host_at(tensor, 0, 0), tensor.type, tensor.rows, tensor.cols,
+                    tensor.stride * type_size(tensor.type)};
 }
 
 static inline Matrix matrix_dense(void *data, NumberType type, int64_t rows, int64_t cols) {
@@ -23,8 +23,7 @@ static inline Matrix matrix_dense(void *data, NumberType type, int64_t rows, int
 // Up to `rows` by `cols` from a corner on; fewer where the matrix ends.
 static inline Matrix matrix_part(Matrix matrix, int64_t row, int64_t rows, int64_t col,
                                  int64_t cols) {
-    if (matrix.data != NULL)
-        matrix.data += row * matrix.pitch + col * type_size(matrix.type);
+    matrix.data += row * matrix.pitch + col * type_size(matrix.type);
     matrix.rows = size_min(rows, matrix.rows - row);
     matrix.cols = size_min(cols, matrix.cols - col);
     return matrix;

@@ -119,8 +119,9 @@ static void render_all(Work *work, void *context) {
     JinjaOutput *out = job->out;
     text_append(&out->text, writer_string(&writer).bytes, writer.length);
     out->marks = alloc_grow(out->marks, &out->mark_capacity, writer.mark_count, sizeof(Mark));
-    for (; out->mark_count < writer.mark_count; out->mark_count++)
-        out->marks[out->mark_count] = writer.marks[out->mark_count];
+    out->mark_count = writer.mark_count;
+    for (int64_t i = 0; i < writer.mark_count; i++)
+        out->marks[i] = writer.marks[i];
 }
 
 bool jinja_render(const JinjaTemplate *template, const json_t *variables, const struct tm *date,

@@ -9,7 +9,7 @@ static void add_rows(const Op *op, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         Row out = row_of(args->out, row);
         Row x = row_of(args->x, row);
-        Row addend = row_of(args->addend, row);
+        Row addend = row_if_there(args->addend, row);
         for (int64_t col = 0; col < out.size; col += LANES) {
             Floats value = row_load(x, col);
             row_store(out, col, addend.data == NULL ? value : value + row_load(addend, col));
@@ -128,11 +128,15 @@ ALWAYS_INLINE Row row_like(Row model, Tensor tensor, int64_t row) {
     return (Row){row_of(tensor, row).data, model.type, model.size};
 }
 
+ALWAYS_INLINE Row factor_like(Row model, Tensor tensor, int64_t row) {
+    return (Row){row_if_there(tensor, row).data, model.type, model.size};
+}
+
 static void activate_rows(const Op *op, int64_t first, int64_t end) {
     const ActivateArgs args = op->activate;
     for (int64_t row = first; row < end; row++) {
         Row x = row_of(args.x, row);
-        Row factor = row_like(x, args.factor, row);
+        Row factor = factor_like(x, args.factor, row);
         Row out = row_like(x, args.out, row);
         for (int64_t col = 0; col < x.size; col += LANES) {
             Floats value = activated(args.function, row_load(x, col)).value;
@@ -149,10 +153,10 @@ static void activate_backward_rows(const Op *op, int64_t first, int64_t end) {
     const ActivateBackwardArgs args = op->activate_backward;
     for (int64_t row = first; row < end; row++) {
         Row x = row_of(args.x, row);
-        Row factor = row_like(x, args.factor, row);
+        Row factor = factor_like(x, args.factor, row);
         Row d_out = row_like(x, args.d_out, row);
         Row d_x = row_like(x, args.d_x, row);
-        Row d_factor = row_like(x, args.d_factor, row);
+        Row d_factor = factor.data != NULL ? row_like(x, args.d_factor, row) : d_x;
         for (int64_t col = 0; col < x.size; col += LANES) {
             Activated result = activated(args.function, row_load(x, col));
             Floats gradient = row_load(d_out, col);

@@ -66,7 +66,7 @@ ALWAYS_INLINE Floats exp2_near_zero(Floats x) {
 #if LANES == 16
 
 ALWAYS_INLINE Floats bytes_load(const void *address, int64_t count) {
-    return (Floats)_mm512_maskz_loadu_epi8((1ULL << count) - 1, address);
+    return (Floats)_mm512_maskz_loadu_epi8((1ULL << (count & 63)) - 1, address);
 }
 
 ALWAYS_INLINE void bytes_store(void *address, Floats value, int64_t count) {

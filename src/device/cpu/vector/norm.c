@@ -28,7 +28,7 @@ static void forward_rows(const Op *op, int64_t first, int64_t end) {
     const Normalisation norm = op->norm.norm;
     int64_t width = norm.weight.cols;
     Row weight = row_of_floats(host_at(norm.weight, 0, 0), width);
-    Row bias = row_of(norm.bias, 0);
+    Row bias = row_if_there(norm.bias, 0);
     for (int64_t row = first; row < end; row++)
         for (int64_t run = 0; run < norm.x.cols; run += width) {
             Row x = row_part(row_of(norm.x, row), run, width);
@@ -130,7 +130,7 @@ static void backward(const KernelContext *context, const Op *op) {
     if (tensor_count(args->norm.x) == 0)
         return;
     BackwardJob job = {.args = args, .parts = count_parts(args)};
-    job.sums = matrix_dense(matrix_of(context->workspace).data, TYPE_F32, 2 * job.parts,
+    job.sums = matrix_dense(context->workspace.buffer->handle, TYPE_F32, 2 * job.parts,
                             args->norm.weight.cols);
     cpu_run(context->state, (CpuTasks){.run = backward_part,
                                        .job = &job,

@@ -15,12 +15,15 @@ typedef struct {
 } Row;
 
 ALWAYS_INLINE Row row_in(Matrix matrix, int64_t row) {
-    return (Row){matrix.data == NULL ? NULL : matrix.data + row * matrix.pitch, matrix.type,
-                 matrix.cols};
+    return (Row){matrix.data + row * matrix.pitch, matrix.type, matrix.cols};
 }
 
 ALWAYS_INLINE Row row_of(Tensor tensor, int64_t row) {
     return row_in(matrix_of(tensor), row);
+}
+
+ALWAYS_INLINE Row row_if_there(Tensor tensor, int64_t row) {
+    return tensor_exists(tensor) ? row_of(tensor, row) : (Row){0};
 }
 
 ALWAYS_INLINE Row row_of_floats(const float *values, int64_t size) {

@@ -55,10 +55,8 @@ static void cross_entropy(const KernelContext *context, const Op *op) {
     cpu_run_rows(context, op, logits.rows, 2 * logits.cols, cross_entropy_rows);
 }
 
-// Blocks from `first` up to `end` of a dense tensor, which may be absent.
+// Blocks from `first` up to `end` of a dense tensor.
 ALWAYS_INLINE Row blocks_of(Tensor tensor, NumberType type, int64_t first, int64_t end) {
-    if (!tensor_exists(tensor))
-        return (Row){0};
     return (Row){host_at(tensor, 0, first * BLOCK), type,
                  size_min(end * BLOCK, tensor_count(tensor)) - first * BLOCK};
 }
@@ -102,7 +100,8 @@ static void adamw_blocks(const Op *op, int64_t first, int64_t end) {
     Row gradients = blocks_of(args->gradient, TYPE_F32, first, end);
     Row means = blocks_of(args->mean, TYPE_F32, first, end);
     Row variances = blocks_of(args->variance, TYPE_F32, first, end);
-    Row rounded = blocks_of(args->rounded, TYPE_BF16, first, end);
+    Row rounded =
+        tensor_exists(args->rounded) ? blocks_of(args->rounded, TYPE_BF16, first, end) : (Row){0};
     float gradient_scale = (float)args->gradient_scale;
     float mean_rate = (float)(1 - args->beta1);
     float variance_kept = (float)args->beta2;

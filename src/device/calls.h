@@ -71,6 +71,46 @@ static inline void op_dropout(Stream *stream, DropoutArgs args) {
     stream_run(stream, &(Op){OP_DROPOUT, .dropout = args});
 }
 
+static inline void op_scale_rows(Stream *stream, ScaleRowsArgs args) {
+    stream_run(stream, &(Op){OP_SCALE_ROWS, .scale_rows = args});
+}
+
+static inline void op_dot_rows(Stream *stream, DotRowsArgs args) {
+    stream_run(stream, &(Op){OP_DOT_ROWS, .dot_rows = args});
+}
+
+static inline void op_route(Stream *stream, RouteArgs args) {
+    stream_run(stream, &(Op){OP_ROUTE, .route = args});
+}
+
+static inline void op_route_backward(Stream *stream, RouteBackwardArgs args) {
+    stream_run(stream, &(Op){OP_ROUTE_BACKWARD, .route_backward = args});
+}
+
+static inline void op_convolve(Stream *stream, ConvolveArgs args) {
+    stream_run(stream, &(Op){OP_CONVOLVE, .convolve = args});
+}
+
+static inline void op_convolve_taps(Stream *stream, ConvolveTapsArgs args) {
+    stream_run(stream, &(Op){OP_CONVOLVE_TAPS, .convolve_taps = args});
+}
+
+static inline void op_delta_gates(Stream *stream, DeltaGatesArgs args) {
+    stream_run(stream, &(Op){OP_DELTA_GATES, .delta_gates = args});
+}
+
+static inline void op_delta_gates_backward(Stream *stream, DeltaGatesBackwardArgs args) {
+    stream_run(stream, &(Op){OP_DELTA_GATES_BACKWARD, .delta_gates_backward = args});
+}
+
+static inline void op_delta_rule(Stream *stream, DeltaRuleArgs args) {
+    stream_run(stream, &(Op){OP_DELTA_RULE, .delta_rule = args});
+}
+
+static inline void op_delta_rule_backward(Stream *stream, DeltaRuleBackwardArgs args) {
+    stream_run(stream, &(Op){OP_DELTA_RULE_BACKWARD, .delta_rule_backward = args});
+}
+
 static inline void op_cross_entropy(Stream *stream, CrossEntropyArgs args) {
     stream_run(stream, &(Op){OP_CROSS_ENTROPY, .cross_entropy = args});
 }

@@ -20,6 +20,16 @@ const char *op_name(OpKind kind) {
         [OP_ACTIVATE] = "activate",
         [OP_ACTIVATE_BACKWARD] = "activate_backward",
         [OP_DROPOUT] = "dropout",
+        [OP_SCALE_ROWS] = "scale_rows",
+        [OP_DOT_ROWS] = "dot_rows",
+        [OP_ROUTE] = "route",
+        [OP_ROUTE_BACKWARD] = "route_backward",
+        [OP_CONVOLVE] = "convolve",
+        [OP_CONVOLVE_TAPS] = "convolve_taps",
+        [OP_DELTA_GATES] = "delta_gates",
+        [OP_DELTA_GATES_BACKWARD] = "delta_gates_backward",
+        [OP_DELTA_RULE] = "delta_rule",
+        [OP_DELTA_RULE_BACKWARD] = "delta_rule_backward",
         [OP_CROSS_ENTROPY] = "cross_entropy",
         [OP_ADAMW] = "adamw",
     };
@@ -36,9 +46,44 @@ static OpCost traffic(double total) {
 }
 
 static OpCost matmul_cost(const MatmulArgs *args) {
-    double depth = (double)(args->a_transposed ? args->a.rows : args->a.cols);
-    return (OpCost){2 * (double)tensor_count(args->c) * depth,
+    int64_t outputs = args->a_transposed ? args->b.cols : args->c.cols;
+    return (OpCost){2 * (double)tensor_count(args->a) * (double)outputs,
                     bytes(args->a) + bytes(args->b) + bytes(args->c) * (1 + args->accumulate)};
+}
+
+// As the sequential rule counts: each token reads, writes and queries the state.
+static OpCost delta_rule_cost(const DeltaRuleArgs *args, double passes) {
+    return (OpCost){passes * 6 * (double)tensor_count(args->v) * (double)args->key_size,
+                    passes * 2 * (bytes(args->q) + bytes(args->v))};
+}
+
+// The layers of sparse and hybrid models.
+static OpCost mixing_cost(const Op *op) {
+    switch (op->kind) {
+    case OP_SCALE_ROWS:
+        return traffic(bytes(op->scale_rows.x) + bytes(op->scale_rows.out));
+    case OP_DOT_ROWS:
+        return traffic(bytes(op->dot_rows.a) + bytes(op->dot_rows.b));
+    case OP_ROUTE:
+        return traffic(2 * bytes(op->route.probabilities));
+    case OP_ROUTE_BACKWARD:
+        return traffic(bytes(op->route_backward.forward.probabilities) +
+                       bytes(op->route_backward.d_logits));
+    case OP_CONVOLVE:
+        return traffic(bytes(op->convolve.x) + bytes(op->convolve.out));
+    case OP_CONVOLVE_TAPS:
+        return traffic(bytes(op->convolve_taps.x) + bytes(op->convolve_taps.d_out));
+    case OP_DELTA_GATES:
+        return traffic(2 * bytes(op->delta_gates.gates));
+    case OP_DELTA_GATES_BACKWARD:
+        return traffic(3 * bytes(op->delta_gates_backward.d_gates));
+    case OP_DELTA_RULE:
+        return delta_rule_cost(&op->delta_rule, 1);
+    case OP_DELTA_RULE_BACKWARD:
+        return delta_rule_cost(&op->delta_rule_backward.forward, 2);
+    default:
+        return (OpCost){0};
+    }
 }
 
 // Takes every sample to be the longest, since the boundaries are on the device.
@@ -61,7 +106,8 @@ OpCost op_cost(const Op *op) {
     case OP_MATMUL:
         return matmul_cost(&op->matmul);
     case OP_GATHER_ROWS:
-        return traffic(bytes(op->gather_rows.out) * (2 + op->gather_rows.accumulate));
+        return traffic(bytes(op->gather_rows.out) *
+                       (double)(1 + op->gather_rows.indices.cols + op->gather_rows.accumulate));
     case OP_SCATTER_ROWS:
         return traffic(3 * bytes(op->scatter_rows.x));
     case OP_SUM_ROWS:
@@ -91,8 +137,7 @@ OpCost op_cost(const Op *op) {
         return traffic(bytes(op->cross_entropy.logits) + bytes(op->cross_entropy.d_logits));
     case OP_ADAMW:
         return traffic(8 * bytes(op->adamw.weights) + bytes(op->adamw.rounded));
-    case OP_KINDS:
-        break;
+    default:
+        return mixing_cost(op);
     }
-    return (OpCost){0};
 }

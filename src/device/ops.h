@@ -30,13 +30,18 @@ typedef struct {
 // c[m,n] = scale * a[m,k] b[k,n] + bias[1,n] + (accumulate ? c : 0).
 // A transposed operand is stored as a[k,m] or b[n,k]; never both. `a` and `b` have one type, and
 // `c` is f32 if they are. The bias is f32 and optional.
+//
+// With group_starts [groups + 1], it is one product for each group, and there is no bias. Two
+// operands have their rows cut at the starts, and the third stacks a matrix for each group: that is
+// b, or c where `a` is transposed. A group may be empty.
 typedef struct {
     Tensor c, a, b, bias;
     bool a_transposed, b_transposed, accumulate;
     float scale;
+    Tensor group_starts;
 } MatmulArgs;
 
-// out[i] = table[indices[i]] + (accumulate ? out[i] : 0)
+// out[i] = the sum over j of table[indices[i,j]] + (accumulate ? out[i] : 0)
 typedef struct {
     Tensor out, table, indices;
     bool accumulate;
@@ -132,6 +137,80 @@ typedef struct {
     bool accumulate;
 } DropoutArgs;
 
+// out[i] = x[i] * factors[i]. The factors are dense f32 [rows,1]. `out` may be x.
+typedef struct {
+    Tensor out, x, factors;
+} ScaleRowsArgs;
+
+// out[i] = a[i] . b[i]. `out` is dense f32 [rows,1].
+typedef struct {
+    Tensor out, a, b;
+} DotRowsArgs;
+
+// Sends each token to its likeliest experts; of equals, the first. All tensors are dense, and f32
+// or indices. An assignment is a pair of a token and an expert; they are sorted by expert, then by
+// token.
+typedef struct {
+    Tensor probabilities; // [tokens, experts]: the logits, replaced by their softmax
+    Tensor sample_starts;
+    bool normalises;         // whether a token's weights are divided by their sum
+    Tensor chosen, places;   // [tokens, top]: the experts, and where their assignments are
+    Tensor sources, weights; // [tokens * top, 1]: each assignment's token and weight
+    Tensor group_starts;     // [experts + 1, 1]
+    Tensor shares;           // [samples, experts]: the share of a sample's tokens that chose it
+    // Optional, [1, experts + 1]: each expert's assignments, then the balance loss summed over
+    // tokens. A token's is experts * (its probabilities . its sample's shares).
+    Tensor statistics;
+} RouteArgs;
+
+// Sets d_logits, for the weights' gradient plus balance_weight times the balance loss.
+typedef struct {
+    RouteArgs forward;
+    Tensor d_weights, d_logits;
+    float balance_weight;
+} RouteBackwardArgs;
+
+// For each column, out[t] = the sum over d of taps[column, K - 1 - d] * x[t - d], where d goes up
+// to K - 1 and to positions[t], so that it stays in its sample. x may have earlier rows before
+// those that match out's. Taps are dense f32 [columns, K]. The transpose is the backward pass.
+typedef struct {
+    Tensor out, x, taps, positions;
+    bool transposed;
+} ConvolveArgs;
+
+// Adds the taps' gradient to d_taps, which is like them.
+typedef struct {
+    Tensor d_taps, x, d_out, positions;
+} ConvolveTapsArgs;
+
+// gates[t] = [-exp(log_rates) * softplus(a[t] + biases) | sigmoid(b[t])]: each head's log of the
+// decay, then its writing strength. Gates are dense f32; log_rates and biases are f32 [1,heads].
+typedef struct {
+    Tensor gates, a, b, log_rates, biases;
+} DeltaGatesArgs;
+
+// d_a and d_b are set. d_log_rates and d_biases are optional, f32, and added to.
+typedef struct {
+    DeltaGatesArgs forward;
+    Tensor d_gates, d_a, d_b, d_log_rates, d_biases;
+} DeltaGatesBackwardArgs;
+
+// The gated delta rule. For each sample and value head, with a state S[key_size, value size] from
+// zero: S *= exp(g); S += k (beta * (v - S^T k))^T; out = S^T q. Value head i uses key head
+// i / (value heads / key heads). `memory` is optional, dense f32 [value heads * key_size, value
+// size], for one sample and the forward pass only: S starts from it and ends in it. The workspace
+// is as in attention.
+typedef struct {
+    Tensor q, k, v, gates, out, sample_starts, memory;
+    int64_t key_size, longest;
+} DeltaRuleArgs;
+
+// Sets the four gradients; d_gates is dense f32. forward.out isn't read.
+typedef struct {
+    DeltaRuleArgs forward;
+    Tensor d_out, d_q, d_k, d_v, d_gates;
+} DeltaRuleBackwardArgs;
+
 // losses[i] = -log softmax(logits[i])[targets[i]], and if d_logits is there,
 // d_logits[i] = weights[i] * (softmax(logits[i]) - onehot(targets[i])).
 // Logits are f32 and may be overwritten; losses and weights are dense f32 [rows,1].
@@ -165,6 +244,16 @@ typedef enum {
     OP_ACTIVATE,
     OP_ACTIVATE_BACKWARD,
     OP_DROPOUT,
+    OP_SCALE_ROWS,
+    OP_DOT_ROWS,
+    OP_ROUTE,
+    OP_ROUTE_BACKWARD,
+    OP_CONVOLVE,
+    OP_CONVOLVE_TAPS,
+    OP_DELTA_GATES,
+    OP_DELTA_GATES_BACKWARD,
+    OP_DELTA_RULE,
+    OP_DELTA_RULE_BACKWARD,
     OP_CROSS_ENTROPY,
     OP_ADAMW,
     OP_KINDS
@@ -191,6 +280,16 @@ typedef struct {
         ActivateArgs activate;
         ActivateBackwardArgs activate_backward;
         DropoutArgs dropout;
+        ScaleRowsArgs scale_rows;
+        DotRowsArgs dot_rows;
+        RouteArgs route;
+        RouteBackwardArgs route_backward;
+        ConvolveArgs convolve;
+        ConvolveTapsArgs convolve_taps;
+        DeltaGatesArgs delta_gates;
+        DeltaGatesBackwardArgs delta_gates_backward;
+        DeltaRuleArgs delta_rule;
+        DeltaRuleBackwardArgs delta_rule_backward;
         CrossEntropyArgs cross_entropy;
         AdamwArgs adamw;
     };

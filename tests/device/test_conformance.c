@@ -32,8 +32,10 @@ static void fill(Outcome *outcome, int index, Stream *stream) {
     float *values = outcome->before[index] = alloc_zeroed(count, sizeof(float));
     outcome->after[index] = alloc_zeroed(count, sizeof(float));
     for (int64_t i = 0; i < count; i++) {
-        float value = (float)(4 * random_uniform(outcome->test.key + index, i) - 2);
-        values[i] = operand->positive ? fabsf(value) : value;
+        float draw = (float)random_uniform(outcome->test.key + index, i);
+        values[i] = operand->low == operand->high
+                        ? 4 * draw - 2
+                        : operand->low + draw * (operand->high - operand->low);
     }
     if (operand->indices)
         op_upload(stream, (UploadArgs){operand->whole, operand->indices});

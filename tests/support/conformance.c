@@ -1,5 +1,7 @@
 #include "support/conformance.h"
 
+#include <math.h>
+
 static int64_t pick(Case *test, int64_t low, int64_t high) {
     return low + (int64_t)(random_bits(test->key, test->draws++) % (uint64_t)(high - low + 1));
 }
@@ -82,6 +84,24 @@ static void make_add(Case *test) {
                                    perhaps(test, like_any(test, x))}});
 }
 
+static void make_grouped_matmul(Case *test, NumberType type, int64_t cols, int64_t depth,
+                                int64_t layout) {
+    enum { GROUPS = 4 };
+    Tensor starts = indices(test, GROUPS + 1, 1);
+    int32_t *cuts = last(test)->indices;
+    for (int i = 0; i < GROUPS; i++)
+        cuts[i + 1] = cuts[i] + (int32_t)(i == 0 || flip(test) ? size(test, 100) : 0);
+    int64_t rows = cuts[GROUPS];
+    add(test, (Op){OP_MATMUL,
+                   .matmul = {strided(test, type == TYPE_F32 ? type : any_type(test),
+                                      layout == 1 ? GROUPS * depth : rows, cols),
+                              strided(test, type, rows, depth),
+                              layout == 2
+                                  ? strided(test, type, GROUPS * cols, depth)
+                                  : strided(test, type, layout == 1 ? rows : GROUPS * depth, cols),
+                              .a_transposed = layout == 1, layout == 2, flip(test), 0.5F, starts}});
+}
+
 static void make_matmul(Case *test) {
     NumberType type = any_type(test);
     int64_t rows = size(test, 280);
@@ -89,6 +109,10 @@ static void make_matmul(Case *test) {
     int64_t depth =
         pick(test, 0, 3) == 0 ? pick(test, 400, test->large ? 800 : 1700) : size(test, 200);
     int64_t layout = pick(test, 0, 2);
+    if (pick(test, 0, 2) == 0) {
+        make_grouped_matmul(test, type, cols, depth, layout);
+        return;
+    }
     add(test,
         (Op){OP_MATMUL,
              .matmul = {
@@ -102,9 +126,12 @@ static void make_matmul(Case *test) {
 static void make_gather_rows(Case *test) {
     Tensor table = any_matrix(test);
     int64_t rows = size(test, 300);
+    int64_t each = pick(test, 1, 3);
     add(test,
-        (Op){OP_GATHER_ROWS, .gather_rows = {strided(test, any_type(test), rows, table.cols), table,
-                                             indices(test, rows, table.rows), flip(test)}});
+        (Op){OP_GATHER_ROWS,
+             .gather_rows = {strided(test, any_type(test), rows, table.cols), table,
+                             tensor_view(indices(test, rows * each, table.rows), 0, rows, each),
+                             flip(test)}});
 }
 
 static void make_scatter_rows(Case *test) {
@@ -161,29 +188,43 @@ static void make_rotate(Case *test) {
                                          indices(test, rows, 11), head_size, flip(test)}});
 }
 
+typedef struct {
+    Tensor starts, positions;
+    int64_t tokens, longest;
+} Samples;
+
+// A single one is often one token, as in generation.
+static Samples draw_samples(Case *test, bool single) {
+    int64_t count = single ? 1 : pick(test, 1, 4);
+    Samples samples = {indices(test, count + 1, 1)};
+    int32_t *starts = last(test)->indices;
+    for (int64_t i = 0; i < count; i++) {
+        int64_t length = single && flip(test) ? 1
+                         : i == count / 2     ? size(test, 330)
+                                              : pick(test, 1, 50);
+        samples.tokens = starts[i + 1] = starts[i] + (int32_t)length;
+        samples.longest = size_max(samples.longest, length);
+    }
+    samples.positions = indices(test, samples.tokens, 1);
+    for (int64_t i = 0; i < count; i++)
+        for (int32_t token = starts[i]; token < starts[i + 1]; token++)
+            last(test)->indices[token] = token - starts[i];
+    return samples;
+}
+
 static AttentionArgs attention_operands(Case *test, int64_t past) {
     NumberType type = any_type(test);
     int64_t head_size = test->large ? 32 << pick(test, 0, 1) : size(test, 0);
     int64_t kv_heads = pick(test, 1, 2);
     int64_t heads = kv_heads * pick(test, 1, test->large ? 2 : 4);
-    int64_t samples = past > 0 ? 1 : pick(test, 1, 4);
-    AttentionArgs args = {.sample_starts = indices(test, samples + 1, 1),
-                          .head_size = head_size,
-                          .past = past,
-                          .scale = 0.4F};
-    int32_t *starts = last(test)->indices;
-    for (int64_t i = 0; i < samples; i++) {
-        int64_t length = past > 0 && flip(test) ? 1
-                         : i == samples / 2     ? size(test, 330)
-                                                : pick(test, 1, 50);
-        starts[i + 1] = starts[i] + (int32_t)length;
-        args.longest = size_max(args.longest, length);
-    }
-    args.q = strided(test, type, starts[samples], heads * head_size);
-    args.k = strided(test, type, past + starts[samples], kv_heads * head_size);
+    Samples samples = draw_samples(test, past > 0);
+    AttentionArgs args = {
+        .sample_starts = samples.starts, .head_size = head_size, samples.longest, past, 0.4F};
+    args.q = strided(test, type, samples.tokens, heads * head_size);
+    args.k = strided(test, type, past + samples.tokens, kv_heads * head_size);
     args.v = like(test, args.k);
     args.out = like(test, args.q);
-    args.log_sums = dense(test, TYPE_F32, heads, starts[samples]);
+    args.log_sums = dense(test, TYPE_F32, heads, samples.tokens);
     return args;
 }
 
@@ -221,6 +262,118 @@ static void make_dropout(Case *test) {
                                      indices(test, x.rows, 99), test->key, 0.3F, flip(test)}});
 }
 
+static void make_scale_rows(Case *test) {
+    Tensor x = any_matrix(test);
+    add(test, (Op){OP_SCALE_ROWS, .scale_rows = {flip(test) ? x : like_any(test, x), x,
+                                                 dense(test, TYPE_F32, x.rows, 1)}});
+}
+
+static void make_dot_rows(Case *test) {
+    Tensor a = any_matrix(test);
+    add(test,
+        (Op){OP_DOT_ROWS, .dot_rows = {dense(test, TYPE_F32, a.rows, 1), a, like_any(test, a)}});
+}
+
+// The backward pass reads the indices, which checks those too.
+static void make_route(Case *test) {
+    Samples samples = draw_samples(test, false);
+    int64_t tokens = samples.tokens;
+    int64_t experts = size(test, 256);
+    int64_t top = pick(test, 1, size_min(experts, 8));
+    RouteArgs args = {dense(test, TYPE_F32, tokens, experts),
+                      samples.starts,
+                      flip(test),
+                      tensor_view(indices(test, tokens * top, 1), 0, tokens, top),
+                      tensor_view(indices(test, tokens * top, 1), 0, tokens, top),
+                      indices(test, tokens * top, 1),
+                      dense(test, TYPE_F32, tokens * top, 1),
+                      indices(test, experts + 1, 1),
+                      dense(test, TYPE_F32, samples.starts.rows - 1, experts),
+                      perhaps(test, dense(test, TYPE_F32, 1, experts + 1))};
+    add(test, (Op){OP_ROUTE, .route = args});
+    add(test,
+        (Op){OP_ROUTE_BACKWARD, .route_backward = {args, dense(test, TYPE_F32, tokens * top, 1),
+                                                   like_any(test, args.probabilities), 0.1F}});
+}
+
+static void make_convolve(Case *test) {
+    bool transposed = flip(test);
+    int64_t taps = pick(test, 1, 5);
+    int64_t earlier = !transposed && flip(test) ? taps - 1 : 0;
+    Samples samples = draw_samples(test, earlier > 0);
+    for (int64_t i = 0; i < samples.tokens; i++)
+        last(test)->indices[i] += earlier > 0 ? 2 : 0;
+    Tensor x = strided(test, any_type(test), earlier + samples.tokens, size(test, 400));
+    add(test, (Op){OP_CONVOLVE, .convolve = {strided(test, any_type(test), samples.tokens, x.cols),
+                                             x, dense(test, TYPE_F32, x.cols, taps),
+                                             samples.positions, transposed}});
+}
+
+static void make_convolve_taps(Case *test) {
+    Samples samples = draw_samples(test, false);
+    Tensor x = strided(test, TYPE_BF16, samples.tokens, size(test, 400));
+    add(test,
+        (Op){OP_CONVOLVE_TAPS, .convolve_taps = {dense(test, TYPE_F32, x.cols, pick(test, 1, 5)), x,
+                                                 like_any(test, x), samples.positions}});
+}
+
+static void make_delta_gates(Case *test) {
+    Tensor a = any_matrix(test);
+    DeltaGatesArgs args = {dense(test, TYPE_F32, a.rows, 2 * a.cols), a, like(test, a),
+                           dense(test, TYPE_F32, 1, a.cols), dense(test, TYPE_F32, 1, a.cols)};
+    add(test, (Op){OP_DELTA_GATES, .delta_gates = args});
+    add(test, (Op){OP_DELTA_GATES_BACKWARD,
+                   .delta_gates_backward = {args, dense(test, TYPE_F32, a.rows, 2 * a.cols),
+                                            like(test, a), like(test, a),
+                                            perhaps(test, dense(test, TYPE_F32, 1, a.cols)),
+                                            perhaps(test, dense(test, TYPE_F32, 1, a.cols))}});
+}
+
+static Tensor within(Case *test, Tensor tensor, float low, float high) {
+    last(test)->low = low;
+    last(test)->high = high;
+    return tensor;
+}
+
+// Keys of about unit length, and gates from slow to fast decay, as the layer gives them.
+static DeltaRuleArgs delta_rule_operands(Case *test, bool remembers) {
+    NumberType type = any_type(test);
+    Samples samples = draw_samples(test, remembers);
+    int64_t keys = test->large ? 32 << pick(test, 0, 1) : size(test, 0);
+    int64_t values = test->large ? 32 : size(test, 0);
+    int64_t key_heads = pick(test, 1, 2);
+    int64_t heads = key_heads * pick(test, 1, 2);
+    float bound = 1.3F / sqrtf((float)keys);
+    DeltaRuleArgs args = {
+        .sample_starts = samples.starts, .key_size = keys, .longest = samples.longest};
+    args.q = strided(test, type, samples.tokens, key_heads * keys);
+    args.k = within(test, like(test, args.q), -bound, bound);
+    args.v = strided(test, type, samples.tokens, heads * values);
+    args.out = like(test, args.v);
+    args.gates = dense(test, TYPE_F32, samples.tokens, 2 * heads);
+    args.memory = remembers ? dense(test, TYPE_F32, heads * keys, values) : (Tensor){0};
+    Tensor inputs = strided(test, TYPE_F32, samples.tokens, heads);
+    add(test, (Op){OP_DELTA_GATES,
+                   .delta_gates = {args.gates, inputs, inputs,
+                                   within(test, dense(test, TYPE_F32, 1, heads), -6, 0.5F),
+                                   tensor_rows(inputs, 0, 1)}});
+    return args;
+}
+
+static void make_delta_rule(Case *test) {
+    DeltaRuleArgs args = delta_rule_operands(test, flip(test));
+    add(test, (Op){OP_DELTA_RULE, .delta_rule = args});
+}
+
+static void make_delta_rule_backward(Case *test) {
+    DeltaRuleArgs args = delta_rule_operands(test, false);
+    add(test,
+        (Op){OP_DELTA_RULE_BACKWARD,
+             .delta_rule_backward = {args, like(test, args.v), like(test, args.q),
+                                     like(test, args.k), like(test, args.v),
+                                     dense(test, TYPE_F32, args.gates.rows, args.gates.cols)}});
+}
+
 static void make_cross_entropy(Case *test) {
     int64_t rows = size(test, 20);
     Tensor logits = strided(test, TYPE_F32, rows, size(test, 9000));
@@ -234,7 +387,7 @@ static void make_cross_entropy(Case *test) {
 static void make_adamw(Case *test) {
     int64_t count = size(test, 50000);
     Tensor variance = dense(test, TYPE_F32, 1, count);
-    last(test)->positive = true;
+    last(test)->high = 2;
     add(test,
         (Op){OP_ADAMW, .adamw = {dense(test, TYPE_F32, 1, count), dense(test, TYPE_F32, 1, count),
                                  dense(test, TYPE_F32, 1, count), variance,
@@ -260,6 +413,16 @@ CaseMaker *const conformance_table[OP_KINDS] = {
     [OP_ACTIVATE] = make_activate,
     [OP_ACTIVATE_BACKWARD] = make_activate_backward,
     [OP_DROPOUT] = make_dropout,
+    [OP_SCALE_ROWS] = make_scale_rows,
+    [OP_DOT_ROWS] = make_dot_rows,
+    [OP_ROUTE] = make_route,
+    [OP_ROUTE_BACKWARD] = make_route,
+    [OP_CONVOLVE] = make_convolve,
+    [OP_CONVOLVE_TAPS] = make_convolve_taps,
+    [OP_DELTA_GATES] = make_delta_gates,
+    [OP_DELTA_GATES_BACKWARD] = make_delta_gates,
+    [OP_DELTA_RULE] = make_delta_rule,
+    [OP_DELTA_RULE_BACKWARD] = make_delta_rule_backward,
     [OP_CROSS_ENTROPY] = make_cross_entropy,
     [OP_ADAMW] = make_adamw,
 };

@@ -10,7 +10,8 @@ enum { MOST_OPERANDS = 16, MOST_OPS = 2 };
 typedef struct {
     Tensor whole;     // with a margin around the operand, which must stay as it was
     int32_t *indices; // its contents, if it is an index tensor
-    bool positive, unspecified;
+    float low, high;  // the range of its values, if not -2 to 2
+    bool unspecified;
 } Operand;
 
 typedef struct {

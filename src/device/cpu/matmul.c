@@ -24,6 +24,8 @@ typedef struct {
     int64_t depth, depth_step;
     bool packs_left, sums_aside;
     int64_t block_rows, block_cols;
+    void (*run)(const void *job, int64_t task, char *room);
+    int64_t tasks;
 } Job;
 
 typedef struct {
@@ -115,14 +117,13 @@ static void dot_task(const void *data, int64_t task, char *memory) {
                        job->args->accumulate);
 }
 
-static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args, int64_t depth) {
+static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args) {
+    int64_t depth = args->a_transposed ? args->a.rows : args->a.cols;
     return (args->a.type == TYPE_BF16 ? cpu->onednn_bf16 : cpu->onednn_f32) && args->scale == 1 &&
            size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
 }
 
-static void matmul(const KernelContext *context, const Op *op) {
-    const Cpu *cpu = context->state;
-    const MatmulArgs *args = &op->matmul;
+static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool may_dot) {
     Job job = {.tiles = &cpu->tiles,
                .args = args,
                .a = matrix_of(args->a),
@@ -130,35 +131,66 @@ static void matmul(const KernelContext *context, const Op *op) {
                .c = matrix_of(args->c),
                .type = cpu_word_type(cpu, args->a.type),
                .depth = args->a_transposed ? args->a.rows : args->a.cols};
-    if (tensor_count(args->c) == 0)
-        return;
-    if (suits_onednn(cpu, args, job.depth)) {
-        onednn_multiply(cpu->onednn, args, cpu->threads, context->error);
-        return;
+    if (tensor_count(args->c) == 0 ||
+        (job.depth == 0 && args->accumulate && !tensor_exists(args->bias)))
+        return job;
+    if (job.c.rows <= FEW_ROWS && args->b_transposed && may_dot) {
+        job.run = dot_task;
+        job.tasks = size_divide_up(job.c.cols, DOT_COLS);
+        return job;
     }
-    CpuTasks tasks = {.job = &job,
-                      .cycles = (double)size_max(job.c.rows, 16) * (double)job.c.cols *
-                                (double)job.depth / 32,
+    int64_t most = BLOCK_WORDS * (job.type == TYPE_BF16 ? 2 : 1);
+    int64_t steps = size_max(size_divide_up(job.depth, most), 1);
+    job.depth_step = size_round_up(size_divide_up(size_max(job.depth, 1), steps), 2 * TILE_SIDE);
+    job.packs_left = args->a_transposed || job.a.type != job.type ||
+                     (job.type == TYPE_BF16 && job.depth % 2 != 0);
+    job.sums_aside = steps > 1 && job.c.type != TYPE_F32;
+    choose_blocks(&job, threads);
+    job.run = block_task;
+    job.tasks =
+        size_divide_up(job.c.rows, job.block_rows) * size_divide_up(job.c.cols, job.block_cols);
+    return job;
+}
+
+typedef struct {
+    const Cpu *cpu;
+    const MatmulArgs *args;
+    int64_t lanes; // the tasks that share a group's blocks
+} Groups;
+
+static void group_task(const void *data, int64_t task, char *memory) {
+    const Groups *groups = data;
+    MatmulArgs args = host_group(groups->args, task / groups->lanes);
+    // Not by this group's size: that depends on the other samples, and would change the rounding.
+    bool may_dot = groups->args->a.rows < host_group_count(groups->args);
+    Job job = plan_job(groups->cpu, &args, 1, may_dot);
+    for (int64_t i = task % groups->lanes; i < job.tasks; i += groups->lanes)
+        job.run(&job, i, memory);
+}
+
+static void matmul(const KernelContext *context, const Op *op) {
+    const Cpu *cpu = context->state;
+    const MatmulArgs *args = &op->matmul;
+    OpCost cost = op_cost(op);
+    CpuTasks tasks = {.cycles = fmax(cost.flops / 64, cost.bytes / 4),
                       .rooms = matrix_of(context->workspace).data,
-                      .room_bytes = room_bytes()};
-    if (job.c.rows <= FEW_ROWS && args->b_transposed) {
-        tasks.run = dot_task;
-        tasks.count = size_divide_up(job.c.cols, DOT_COLS);
+                      .room_bytes = room_bytes(),
+                      .uses_tiles = true};
+    if (tensor_exists(args->group_starts)) {
+        Groups groups = {cpu, args, size_divide_up(16 * cpu->threads, host_group_count(args)) + 1};
+        tasks.run = group_task;
+        tasks.job = &groups;
+        tasks.count = groups.lanes * host_group_count(args);
+        cpu_run(cpu, tasks);
+    } else if (suits_onednn(cpu, args)) {
+        onednn_multiply(cpu->onednn, args, cpu->threads, context->error);
     } else {
-        int64_t most = BLOCK_WORDS * (job.type == TYPE_BF16 ? 2 : 1);
-        int64_t steps = size_max(size_divide_up(job.depth, most), 1);
-        job.depth_step =
-            size_round_up(size_divide_up(size_max(job.depth, 1), steps), 2 * TILE_SIDE);
-        job.packs_left = args->a_transposed || job.a.type != job.type ||
-                         (job.type == TYPE_BF16 && job.depth % 2 != 0);
-        job.sums_aside = steps > 1 && job.c.type != TYPE_F32;
-        choose_blocks(&job, cpu->threads);
-        tasks.run = block_task;
-        tasks.count =
-            size_divide_up(job.c.rows, job.block_rows) * size_divide_up(job.c.cols, job.block_cols);
-        tasks.uses_tiles = true;
+        Job job = plan_job(cpu, args, cpu->threads, true);
+        tasks.run = job.run;
+        tasks.job = &job;
+        tasks.count = job.tasks;
+        cpu_run(cpu, tasks);
     }
-    cpu_run(cpu, tasks);
 }
 
 void cpu_add_matmul(Kernel *kernels) {

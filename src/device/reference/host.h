@@ -27,6 +27,31 @@ static inline int32_t host_index(Tensor indices, int64_t i) {
     return *(const int32_t *)host_at(indices, 0, i);
 }
 
+static inline int32_t *host_indices(Tensor indices) {
+    return host_at(indices, 0, 0);
+}
+
+// A product without groups is its own only group.
+static inline int64_t host_group_count(const MatmulArgs *args) {
+    return tensor_exists(args->group_starts) ? args->group_starts.rows - 1 : 1;
+}
+
+static inline MatmulArgs host_group(const MatmulArgs *args, int64_t group) {
+    MatmulArgs part = *args;
+    if (!tensor_exists(args->group_starts))
+        return part;
+    int64_t first = host_index(args->group_starts, group);
+    int64_t rows = host_index(args->group_starts, group + 1) - first;
+    Tensor *cut = args->a_transposed ? &part.b : &part.c;
+    Tensor *stack = args->a_transposed ? &part.c : &part.b;
+    int64_t height = stack->rows / host_group_count(args);
+    part.a = tensor_rows(args->a, first, rows);
+    *cut = tensor_rows(*cut, first, rows);
+    *stack = tensor_rows(*stack, group * height, height);
+    part.group_starts = (Tensor){0};
+    return part;
+}
+
 bool host_allocate(void *state, Buffer *buffer, Error *error);
 void host_release(void *state, Buffer *buffer);
 // The least that the machine, the control groups and the address-space limit leave.

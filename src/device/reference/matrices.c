@@ -43,9 +43,7 @@ static double product_element(const MatmulArgs *args, int64_t row, int64_t col) 
     return sum;
 }
 
-static void matmul(const KernelContext *context, const Op *op) {
-    (void)context;
-    const MatmulArgs *args = &op->matmul;
+static void multiply(const MatmulArgs *args) {
     for (int64_t row = 0; row < args->c.rows; row++)
         for (int64_t col = 0; col < args->c.cols; col++) {
             double sum = args->scale * product_element(args, row, col);
@@ -57,17 +55,27 @@ static void matmul(const KernelContext *context, const Op *op) {
         }
 }
 
+static void matmul(const KernelContext *context, const Op *op) {
+    (void)context;
+    for (int64_t group = 0; group < host_group_count(&op->matmul); group++) {
+        MatmulArgs args = host_group(&op->matmul, group);
+        multiply(&args);
+    }
+}
+
 static void gather_rows(const KernelContext *context, const Op *op) {
     (void)context;
     const GatherRowsArgs *args = &op->gather_rows;
-    for (int64_t row = 0; row < args->out.rows; row++) {
-        int64_t index = host_index(args->indices, row);
-        INVARIANT(index >= 0 && index < args->table.rows);
+    for (int64_t row = 0; row < args->out.rows; row++)
         for (int64_t col = 0; col < args->out.cols; col++) {
-            double before = args->accumulate ? host_get(args->out, row, col) : 0;
-            host_set(args->out, row, col, before + host_get(args->table, index, col));
+            double sum = args->accumulate ? host_get(args->out, row, col) : 0;
+            for (int64_t i = 0; i < args->indices.cols; i++) {
+                int64_t index = host_index(args->indices, row * args->indices.cols + i);
+                INVARIANT(index >= 0 && index < args->table.rows);
+                sum += host_get(args->table, index, col);
+            }
+            host_set(args->out, row, col, sum);
         }
-    }
 }
 
 static void scatter_rows(const KernelContext *context, const Op *op) {

@@ -21,17 +21,19 @@ static void add(const KernelContext *context, const Op *op) {
     cpu_run_rows(context, op, op->add.out.rows, op->add.out.cols, add_rows);
 }
 
-static void update_row(Row to, Row from, bool accumulate) {
-    for (int64_t col = 0; col < to.size; col += LANES)
-        row_update(to, col, row_load(from, col), accumulate);
-}
-
 static void gather_some(const Op *op, int64_t first, int64_t end) {
-    const GatherRowsArgs *args = &op->gather_rows;
+    const GatherRowsArgs args = op->gather_rows;
     for (int64_t row = first; row < end; row++) {
-        int64_t index = host_index(args->indices, row);
-        INVARIANT(index >= 0 && index < args->table.rows);
-        update_row(row_of(args->out, row), row_of(args->table, index), args->accumulate);
+        const int32_t *indices = host_at(args.indices, row, 0);
+        Row out = row_of(args.out, row);
+        for (int64_t i = 0; i < args.indices.cols; i++)
+            INVARIANT(indices[i] >= 0 && indices[i] < args.table.rows);
+        for (int64_t col = 0; col < out.size; col += LANES) {
+            Floats sum = row_load(row_of(args.table, indices[0]), col);
+            for (int64_t i = 1; i < args.indices.cols; i++)
+                sum += row_load(row_of(args.table, indices[i]), col);
+            row_update(out, col, sum, args.accumulate);
+        }
     }
 }
 
@@ -56,7 +58,7 @@ static void scatter_strips(const Op *op, int64_t first, int64_t end) {
         if (index == args->skipped)
             continue;
         INVARIANT(index >= 0 && index < table.rows);
-        update_row(row_in(table, index), row_in(x, row), true);
+        row_scale(row_in(table, index), row_in(x, row), 1, true);
     }
 }
 
@@ -68,7 +70,7 @@ static void sum_strips(const Op *op, int64_t first, int64_t end) {
     Matrix total = strips_of(op->sum_rows.total, first, end);
     Matrix x = strips_of(op->sum_rows.x, first, end);
     for (int64_t row = 0; row < x.rows; row++)
-        update_row(row_in(total, 0), row_in(x, row), true);
+        row_scale(row_in(total, 0), row_in(x, row), 1, true);
 }
 
 static void sum_rows(const KernelContext *context, const Op *op) {

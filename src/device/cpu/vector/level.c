@@ -4,6 +4,10 @@
 void AT_LEVEL(vector_open)(Kernel *kernels, Tiles *tiles) {
     AT_LEVEL(vector_add_attention)(kernels);
     AT_LEVEL(vector_add_attention_backward)(kernels);
+    AT_LEVEL(vector_add_convolution)(kernels);
+    AT_LEVEL(vector_add_delta_rule)(kernels);
+    AT_LEVEL(vector_add_delta_rule_backward)(kernels);
+    AT_LEVEL(vector_add_routing)(kernels);
     AT_LEVEL(vector_add_elementwise)(kernels);
     AT_LEVEL(vector_add_norm)(kernels);
     AT_LEVEL(vector_add_training)(kernels);

@@ -17,6 +17,10 @@ enum { PANEL_VECTORS = LANES == 16 ? 4 : 2, PANEL_COLS = PANEL_VECTORS * LANES }
 
 void AT_LEVEL(vector_add_attention)(Kernel *kernels);
 void AT_LEVEL(vector_add_attention_backward)(Kernel *kernels);
+void AT_LEVEL(vector_add_convolution)(Kernel *kernels);
+void AT_LEVEL(vector_add_delta_rule)(Kernel *kernels);
+void AT_LEVEL(vector_add_delta_rule_backward)(Kernel *kernels);
+void AT_LEVEL(vector_add_routing)(Kernel *kernels);
 void AT_LEVEL(vector_add_elementwise)(Kernel *kernels);
 void AT_LEVEL(vector_add_norm)(Kernel *kernels);
 void AT_LEVEL(vector_add_training)(Kernel *kernels);

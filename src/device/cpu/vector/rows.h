@@ -87,3 +87,24 @@ ALWAYS_INLINE float row_dot(Row a, Row b) {
         sum += row_load(a, col) * row_load(b, col);
     return floats_sum(sum);
 }
+
+ALWAYS_INLINE void row_scale(Row to, Row from, float factor, bool accumulate) {
+    for (int64_t col = 0; col < to.size; col += LANES)
+        row_update(to, col, factor * row_load(from, col), accumulate);
+}
+
+// Replaces each value by exp(value - largest), and returns their sum.
+ALWAYS_INLINE double row_exponentiate(Row row, float largest) {
+    enum { RUN = 4096 }; // summed in f32
+    double total = 0;
+    for (int64_t first = 0; first < row.size; first += RUN) {
+        Floats sum = {0};
+        for (int64_t col = first; col < size_min(first + RUN, row.size); col += LANES) {
+            Floats power = floats_exp2((row_load(row, col) - largest) * LOG2_E);
+            row_store(row, col, power);
+            sum += floats_first(power, row.size - col, 0);
+        }
+        total += floats_sum(sum);
+    }
+    return total;
+}

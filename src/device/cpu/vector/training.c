@@ -12,21 +12,6 @@ static float largest_logit(Row logits) {
     return floats_largest(largest);
 }
 
-// Replaces the logits by exp(logit - largest), and returns their sum.
-static double exponentiate(Row logits, float largest) {
-    double total = 0;
-    for (int64_t first = 0; first < logits.size; first += BLOCK) {
-        Floats sum = {0};
-        for (int64_t col = first; col < size_min(first + BLOCK, logits.size); col += LANES) {
-            Floats power = floats_exp2((row_load(logits, col) - largest) * LOG2_E);
-            row_store(logits, col, power);
-            sum += floats_first(power, logits.size - col, 0);
-        }
-        total += floats_sum(sum);
-    }
-    return total;
-}
-
 static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
     const CrossEntropyArgs *args = &op->cross_entropy;
     for (int64_t row = first; row < end; row++) {
@@ -36,7 +21,7 @@ static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
         Row logits = row_of_floats(values, args->logits.cols);
         float largest = largest_logit(logits);
         double margin = (double)largest - values[target];
-        double sum = exponentiate(logits, largest);
+        double sum = row_exponentiate(logits, largest);
         host_set(args->losses, 0, row, margin + log(sum));
         if (!tensor_exists(args->d_logits))
             continue;
@@ -44,8 +29,7 @@ static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
         float factor = (float)(weight / sum);
         Row d_logits = row_of(args->d_logits, row);
         double d_target = weight * (values[target] / sum - 1);
-        for (int64_t col = 0; col < logits.size; col += LANES)
-            row_store(d_logits, col, factor * row_load(logits, col));
+        row_scale(d_logits, logits, factor, false);
         host_set(args->d_logits, row, target, d_target);
     }
 }

@@ -1,0 +1,95 @@
+// The short causal convolution, and its taps' gradient.
+#include "device/cpu/vector/level.h"
+
+enum { TASK_ROWS = 16, STRIP_COLS = 128 };
+
+typedef struct {
+    const Op *op;
+    Matrix taps; // [distance, columns], so that a vector spans columns
+} Job;
+
+static Tensor taps_of(const Op *op) {
+    return op->kind == OP_CONVOLVE ? op->convolve.taps : op->convolve_taps.d_taps;
+}
+
+static int64_t workspace(const void *state, const Op *op) {
+    (void)state;
+    return tensor_bytes(taps_of(op));
+}
+
+static Job job_of(const KernelContext *context, const Op *op) {
+    return (Job){op, matrix_dense(host_at(context->workspace, 0, 0), TYPE_F32, taps_of(op).cols,
+                                  taps_of(op).rows)};
+}
+
+static float *stored_tap(const Job *job, int64_t distance, int64_t col) {
+    return host_at(taps_of(job->op), col, job->taps.rows - 1 - distance);
+}
+
+static void convolve_task(const void *data, int64_t task, char *room) {
+    (void)room;
+    const Job job = *(const Job *)data;
+    const ConvolveArgs args = job.op->convolve;
+    Matrix x = matrix_of(args.x);
+    int64_t rows = args.out.rows;
+    int64_t direction = args.transposed ? 1 : -1;
+    for (int64_t row = task * TASK_ROWS; row < size_min((task + 1) * TASK_ROWS, rows); row++) {
+        int64_t reach = 1;
+        while (reach < job.taps.rows &&
+               (args.transposed
+                    ? row + reach < rows && reach <= host_index(args.positions, row + reach)
+                    : reach <= host_index(args.positions, row)))
+            reach++;
+        Row out = row_of(args.out, row);
+        for (int64_t col = 0; col < out.size; col += LANES) {
+            Floats sum = {0};
+            for (int64_t distance = 0; distance < reach; distance++)
+                sum += row_load(row_of_floats(matrix_floats(job.taps, distance), out.size), col) *
+                       row_load(row_in(x, x.rows - rows + row + direction * distance), col);
+            row_store(out, col, sum);
+        }
+    }
+}
+
+static void convolve(const KernelContext *context, const Op *op) {
+    Job job = job_of(context, op);
+    for (int64_t col = 0; col < job.taps.cols; col++)
+        for (int64_t distance = 0; distance < job.taps.rows; distance++)
+            matrix_floats(job.taps, distance)[col] = *stored_tap(&job, distance, col);
+    cpu_run(context->state,
+            (CpuTasks){convolve_task, &job, size_divide_up(op->convolve.out.rows, TASK_ROWS),
+                       (double)tensor_count(op->convolve.out)});
+}
+
+static void taps_task(const void *data, int64_t task, char *room) {
+    (void)room;
+    const Job *job = data;
+    const ConvolveTapsArgs *args = &job->op->convolve_taps;
+    Matrix sums = matrix_cols(job->taps, task * STRIP_COLS, STRIP_COLS);
+    Matrix x = matrix_cols(matrix_of(args->x), task * STRIP_COLS, STRIP_COLS);
+    Matrix d_out = matrix_cols(matrix_of(args->d_out), task * STRIP_COLS, STRIP_COLS);
+    for (int64_t row = 0; row < x.rows; row++)
+        for (int64_t distance = 0;
+             distance < size_min(sums.rows, host_index(args->positions, row) + 1); distance++)
+            for (int64_t col = 0; col < x.cols; col += LANES)
+                row_update(row_in(sums, distance), col,
+                           row_load(row_in(d_out, row), col) *
+                               row_load(row_in(x, row - distance), col),
+                           true);
+    for (int64_t col = 0; col < sums.cols; col++)
+        for (int64_t distance = 0; distance < sums.rows; distance++)
+            *stored_tap(job, distance, task * STRIP_COLS + col) +=
+                matrix_floats(sums, distance)[col];
+}
+
+static void convolve_taps(const KernelContext *context, const Op *op) {
+    Job job = job_of(context, op);
+    memset(job.taps.data, 0, job.taps.rows * job.taps.pitch);
+    cpu_run(context->state, (CpuTasks){taps_task, &job, size_divide_up(job.taps.cols, STRIP_COLS),
+                                       (double)tensor_count(op->convolve_taps.x)});
+}
+
+void AT_LEVEL(vector_add_convolution)(Kernel *kernels) {
+    kernels[OP_CONVOLVE] = (Kernel){convolve, workspace};
+    kernels[OP_CONVOLVE_TAPS] = (Kernel){convolve_taps, workspace};
+}

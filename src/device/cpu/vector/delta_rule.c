@@ -1,0 +1,180 @@
+// A chunk of the delta rule, and the forward pass.
+#include "device/cpu/vector/delta_rule.h"
+
+Matrix chunk_carve_rows(const Chunk *chunk, CpuCarver *carver, int64_t cols) {
+    // An odd number of cache lines a row spreads the rows over the cache's sets.
+    int64_t width = size_round_up(cols == SQUARE ? CHUNK : cols, TILE_SIDE) | TILE_SIDE;
+    return matrix_part(cpu_carve_matrix(carver, TYPE_F32, CHUNK, width), 0, chunk->tokens, 0,
+                       cols == SQUARE ? chunk->tokens : cols);
+}
+
+Chunk chunk_carve(const DeltaHeads *heads, CpuCarver *carver, int64_t head, int64_t first,
+                  int64_t end) {
+    Chunk chunk = {heads, .first = first, .tokens = size_min(end - first, CHUNK), .head = head};
+    int64_t side = size_max(size_max(heads->keys, heads->values), CHUNK);
+    chunk.left = cpu_carve(carver, tile_room(side, side, TYPE_F32));
+    chunk.right = cpu_carve(carver, tile_room(side, side, TYPE_F32));
+    chunk.q = chunk_carve_rows(&chunk, carver, heads->keys);
+    chunk.k = chunk_carve_rows(&chunk, carver, heads->keys);
+    chunk.decays = chunk_carve_rows(&chunk, carver, SQUARE);
+    chunk.overlaps = chunk_carve_rows(&chunk, carver, SQUARE);
+    chunk.inverse = chunk_carve_rows(&chunk, carver, SQUARE);
+    chunk.recalled = chunk_carve_rows(&chunk, carver, heads->values);
+    chunk.missed = chunk_carve_rows(&chunk, carver, heads->values);
+    chunk.changes = chunk_carve_rows(&chunk, carver, heads->values);
+    chunk.work = chunk_carve_rows(&chunk, carver, heads->values);
+    return chunk;
+}
+
+void chunk_multiply(const Chunk *chunk, Matrix c, Matrix a, Matrix b, int form) {
+    const Tiles *tiles = chunk->heads->tiles;
+    tiles->multiply(
+        &(TileProduct){.c = c,
+                       .left = tiles->left(a, form & LEFT_TRANSPOSED, TYPE_F32, chunk->left),
+                       .right = tiles->right(b, form & RIGHT_TRANSPOSED, TYPE_F32, chunk->right),
+                       .type = TYPE_F32,
+                       .depth = form & LEFT_TRANSPOSED ? a.rows : a.cols,
+                       .scale = 1,
+                       .accumulate = form & ADDED});
+}
+
+void chunk_scale(Matrix to, Matrix from, const float *factors, float sign) {
+    for (int64_t row = 0; row < to.rows; row++)
+        row_scale(row_in(to, row), row_in(from, row), factors ? sign * factors[row] : sign, false);
+}
+
+static void read_gates(Chunk *chunk) {
+    Tensor gates = chunk->heads->args->gates;
+    double sum = 0;
+    for (int64_t t = 0; t < chunk->tokens; t++) {
+        sum += host_get(gates, chunk->first + t, chunk->head);
+        chunk->sums[t] = (float)sum;
+        chunk->strengths[t] =
+            (float)host_get(gates, chunk->first + t, gates.cols / 2 + chunk->head);
+    }
+    for (int64_t t = 0; t < chunk->tokens; t++) {
+        chunk->kept[t] = expf(chunk->sums[t]);
+        chunk->lasting[t] = expf((float)sum - chunk->sums[t]);
+        // Masked before the exponential, which would overflow above the diagonal.
+        for (int64_t s = 0; s < chunk->tokens; s += LANES)
+            row_store(
+                row_in(chunk->decays, t), s,
+                floats_exp2(floats_first(LOG2_E * (chunk->sums[t] - floats_load(chunk->sums + s)),
+                                         t + 1 - s, -INFINITY)));
+    }
+}
+
+static void apply_decays(const Chunk *chunk, Matrix square) {
+    for (int64_t t = 0; t < chunk->tokens; t++)
+        for (int64_t s = 0; s < chunk->tokens; s += LANES)
+            row_store(row_in(square, t), s,
+                      row_load(row_in(square, t), s) * row_load(row_in(chunk->decays, t), s));
+}
+
+// Forward substitution, a row of the inverse at a time.
+static void invert(const Chunk *chunk) {
+    enum { VECTORS = CHUNK / LANES };
+    for (int64_t t = 0; t < chunk->tokens; t++) {
+        const float *overlaps = matrix_floats(chunk->overlaps, t);
+        float *row = matrix_floats(chunk->inverse, t);
+        Floats sums[VECTORS] = {0};
+        for (int64_t s = 0; s < t; s++) {
+            UNROLLED
+            for (int i = 0; i < VECTORS; i++)
+                sums[i] += overlaps[s] * floats_load(matrix_floats(chunk->inverse, s) + i * LANES);
+        }
+        UNROLLED
+        for (int i = 0; i < VECTORS; i++)
+            floats_store(row + i * LANES, -chunk->strengths[t] * sums[i]);
+        row[t] = 1;
+    }
+}
+
+void chunk_solve(Chunk *chunk, Matrix state) {
+    const DeltaHeads *heads = chunk->heads;
+    Matrix v = chunk_part(chunk, heads->args->v, chunk->head, heads->values);
+    read_gates(chunk);
+    chunk_scale(chunk->k,
+                chunk_part(chunk, heads->args->k, chunk->head / heads->group, heads->keys), NULL,
+                1);
+    chunk_multiply(chunk, chunk->overlaps, chunk->k, chunk->k, RIGHT_TRANSPOSED);
+    apply_decays(chunk, chunk->overlaps);
+    invert(chunk);
+    chunk_multiply(chunk, chunk->recalled, chunk->k, state, PLAIN);
+    for (int64_t t = 0; t < chunk->tokens; t++)
+        for (int64_t col = 0; col < heads->values; col += LANES) {
+            Floats missed = row_load(row_in(v, t), col) -
+                            chunk->kept[t] * row_load(row_in(chunk->recalled, t), col);
+            row_store(row_in(chunk->missed, t), col, missed);
+            row_store(row_in(chunk->work, t), col, chunk->strengths[t] * missed);
+        }
+    chunk_multiply(chunk, chunk->changes, chunk->inverse, chunk->work, PLAIN);
+}
+
+void chunk_scores(const Chunk *chunk, Matrix scores) {
+    const DeltaHeads *heads = chunk->heads;
+    chunk_scale(chunk->q,
+                chunk_part(chunk, heads->args->q, chunk->head / heads->group, heads->keys), NULL,
+                1);
+    chunk_multiply(chunk, scores, chunk->q, chunk->k, RIGHT_TRANSPOSED);
+    apply_decays(chunk, scores);
+}
+
+void chunk_advance(const Chunk *chunk, Matrix before, Matrix after) {
+    chunk_scale(after, before, NULL, chunk->kept[chunk->tokens - 1]);
+    chunk_scale(chunk->work, chunk->changes, chunk->lasting, 1);
+    chunk_multiply(chunk, after, chunk->k, chunk->work, LEFT_TRANSPOSED | ADDED);
+}
+
+static int64_t room_bytes(const DeltaHeads *heads) {
+    CpuCarver carver = {0};
+    cpu_carve_matrix(&carver, TYPE_F32, heads->keys, heads->values);
+    chunk_carve(heads, &carver, 0, 0, CHUNK);
+    return carver.used;
+}
+
+static int64_t workspace(const void *state, const Op *op) {
+    DeltaHeads heads = delta_heads_of(state, &op->delta_rule);
+    return ((const Cpu *)state)->threads * room_bytes(&heads);
+}
+
+static void head_task(const void *data, int64_t task, char *memory) {
+    const DeltaHeads *heads = data;
+    const DeltaRuleArgs *args = heads->args;
+    int64_t count = heads->key_heads * heads->group;
+    int64_t head = task % count;
+    int64_t end = host_index(args->sample_starts, task / count + 1);
+    CpuCarver carver = {memory};
+    Matrix state = cpu_carve_matrix(&carver, TYPE_F32, heads->keys, heads->values);
+    if (tensor_exists(args->memory))
+        state = matrix_rows(matrix_of(args->memory), head * heads->keys, heads->keys);
+    else
+        memset(state.data, 0, state.rows * state.pitch);
+    for (int64_t first = host_index(args->sample_starts, task / count); first < end;
+         first += CHUNK) {
+        Chunk chunk = chunk_carve(heads, &(CpuCarver){memory, carver.used}, head, first, end);
+        Matrix scores = chunk.overlaps; // both are done with once the chunk is solved
+        Matrix out = chunk.recalled;
+        chunk_solve(&chunk, state);
+        chunk_scores(&chunk, scores);
+        chunk_multiply(&chunk, out, chunk.q, state, PLAIN);
+        chunk_scale(out, out, chunk.kept, 1);
+        chunk_multiply(&chunk, out, scores, chunk.changes, ADDED);
+        chunk_scale(chunk_part(&chunk, args->out, head, heads->values), out, NULL, 1);
+        if (first + CHUNK < end || tensor_exists(args->memory))
+            chunk_advance(&chunk, state, state);
+    }
+}
+
+static void delta_rule(const KernelContext *context, const Op *op) {
+    DeltaHeads heads = delta_heads_of(context->state, &op->delta_rule);
+    cpu_run(context->state,
+            (CpuTasks){head_task, &heads,
+                       (op->delta_rule.sample_starts.rows - 1) * heads.key_heads * heads.group,
+                       op_cost(op).flops / 16, matrix_of(context->workspace).data,
+                       room_bytes(&heads)});
+}
+
+void AT_LEVEL(vector_add_delta_rule)(Kernel *kernels) {
+    kernels[OP_DELTA_RULE] = (Kernel){delta_rule, workspace};
+}

@@ -1,0 +1,242 @@
+// Reference kernels of the gated delta net: its convolution, its gates, and the rule token by
+// token.
+#include "device/reference/kernels.h"
+
+#include <math.h>
+
+static void convolve(const KernelContext *context, const Op *op) {
+    (void)context;
+    const ConvolveArgs *args = &op->convolve;
+    int64_t rows = args->out.rows;
+    int64_t last = args->taps.cols - 1;
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t col = 0; col < args->out.cols; col++) {
+            double sum = 0;
+            for (int64_t distance = 0; distance <= last; distance++) {
+                int64_t later = args->transposed ? row + distance : row;
+                int64_t source = args->transposed ? later : args->x.rows - rows + row - distance;
+                if (later < rows && distance <= host_index(args->positions, later))
+                    sum +=
+                        host_get(args->taps, col, last - distance) * host_get(args->x, source, col);
+            }
+            host_set(args->out, row, col, sum);
+        }
+}
+
+static void convolve_taps(const KernelContext *context, const Op *op) {
+    (void)context;
+    const ConvolveTapsArgs *args = &op->convolve_taps;
+    int64_t last = args->d_taps.cols - 1;
+    for (int64_t col = 0; col < args->x.cols; col++)
+        for (int64_t distance = 0; distance <= last; distance++) {
+            double sum = host_get(args->d_taps, col, last - distance);
+            for (int64_t row = 0; row < args->x.rows; row++)
+                if (distance <= host_index(args->positions, row))
+                    sum += host_get(args->d_out, row, col) * host_get(args->x, row - distance, col);
+            host_set(args->d_taps, col, last - distance, sum);
+        }
+}
+
+static double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+static void gates(const KernelContext *context, const Op *op) {
+    (void)context;
+    const DeltaGatesArgs *args = &op->delta_gates;
+    for (int64_t head = 0; head < args->a.cols; head++) {
+        double rate = exp(host_get(args->log_rates, 0, head));
+        for (int64_t row = 0; row < args->a.rows; row++) {
+            double x = host_get(args->a, row, head) + host_get(args->biases, 0, head);
+            host_set(args->gates, row, head, -rate * (x > 30 ? x : log1p(exp(x))));
+            host_set(args->gates, row, args->a.cols + head, sigmoid(host_get(args->b, row, head)));
+        }
+    }
+}
+
+static void add_to(Tensor optional, int64_t col, double value) {
+    if (tensor_exists(optional))
+        host_set(optional, 0, col, host_get(optional, 0, col) + value);
+}
+
+static void gates_backward(const KernelContext *context, const Op *op) {
+    (void)context;
+    const DeltaGatesBackwardArgs *args = &op->delta_gates_backward;
+    const DeltaGatesArgs *forward = &args->forward;
+    int64_t heads = forward->a.cols;
+    for (int64_t head = 0; head < heads; head++) {
+        double rate = exp(host_get(forward->log_rates, 0, head));
+        double d_log_rate = 0;
+        double d_bias = 0;
+        for (int64_t row = 0; row < forward->a.rows; row++) {
+            double d_decay = host_get(args->d_gates, row, head);
+            double d_a =
+                -rate * d_decay *
+                sigmoid(host_get(forward->a, row, head) + host_get(forward->biases, 0, head));
+            double strength = host_get(forward->gates, row, heads + head);
+            host_set(args->d_a, row, head, d_a);
+            host_set(args->d_b, row, head,
+                     host_get(args->d_gates, row, heads + head) * strength * (1 - strength));
+            d_log_rate += d_decay * host_get(forward->gates, row, head);
+            d_bias += d_a;
+        }
+        add_to(args->d_log_rates, head, d_log_rate);
+        add_to(args->d_biases, head, d_bias);
+    }
+}
+
+// One value head. A state is [keys][values].
+typedef struct {
+    const DeltaRuleArgs *args;
+    int64_t index, heads, keys, values;
+    int64_t key_col, value_col;
+} Head;
+
+static Head head_of(const DeltaRuleArgs *args, int64_t index) {
+    int64_t heads = args->gates.cols / 2;
+    int64_t values = args->v.cols / heads;
+    int64_t group = heads / (args->k.cols / args->key_size);
+    return (Head){
+        args, index, heads, args->key_size, values, index / group * args->key_size, index * values};
+}
+
+// What the decayed state misses of one channel of the token's value.
+static double residual(const Head *head, const double *before, int64_t token, int64_t j) {
+    double decay = exp(host_get(head->args->gates, token, head->index));
+    double value = host_get(head->args->v, token, head->value_col + j);
+    for (int64_t i = 0; i < head->keys; i++)
+        value -= decay * before[i * head->values + j] *
+                 host_get(head->args->k, token, head->key_col + i);
+    return value;
+}
+
+// `after` may be `before`.
+static void advance(const Head *head, const double *before, double *after, int64_t token) {
+    double decay = exp(host_get(head->args->gates, token, head->index));
+    double strength = host_get(head->args->gates, token, head->heads + head->index);
+    for (int64_t j = 0; j < head->values; j++) {
+        double change = strength * residual(head, before, token, j);
+        for (int64_t i = 0; i < head->keys; i++)
+            after[i * head->values + j] =
+                decay * before[i * head->values + j] +
+                change * host_get(head->args->k, token, head->key_col + i);
+    }
+}
+
+static int64_t rule_workspace(const void *state, const Op *op) {
+    (void)state;
+    Head head = head_of(&op->delta_rule, 0);
+    return head.keys * head.values * (int64_t)sizeof(double);
+}
+
+static void run_sample(const Head *head, double *state, int64_t first, int64_t end) {
+    const DeltaRuleArgs *args = head->args;
+    int64_t size = head->keys * head->values;
+    for (int64_t i = 0; i < size; i++)
+        state[i] =
+            tensor_exists(args->memory) ? host_get(args->memory, head->index * head->keys, i) : 0;
+    for (int64_t token = first; token < end; token++) {
+        advance(head, state, state, token);
+        for (int64_t j = 0; j < head->values; j++) {
+            double sum = 0;
+            for (int64_t i = 0; i < head->keys; i++)
+                sum += state[i * head->values + j] * host_get(args->q, token, head->key_col + i);
+            host_set(args->out, token, head->value_col + j, sum);
+        }
+    }
+    for (int64_t i = 0; tensor_exists(args->memory) && i < size; i++)
+        host_set(args->memory, head->index * head->keys, i, state[i]);
+}
+
+static void rule(const KernelContext *context, const Op *op) {
+    const DeltaRuleArgs *args = &op->delta_rule;
+    for (int64_t sample = 0; sample + 1 < args->sample_starts.rows; sample++)
+        for (int64_t index = 0; index < args->gates.cols / 2; index++) {
+            Head head = head_of(args, index);
+            run_sample(&head, host_at(context->workspace, 0, 0),
+                       host_index(args->sample_starts, sample),
+                       host_index(args->sample_starts, sample + 1));
+        }
+}
+
+// Every state of a sample, the state's gradient, and the sums of d_q and d_k over a key's heads.
+static int64_t rule_backward_workspace(const void *state, const Op *op) {
+    (void)state;
+    Head head = head_of(&op->delta_rule_backward.forward, 0);
+    return (head.args->longest + 2) * head.keys * (head.values + 2) * (int64_t)sizeof(double);
+}
+
+// `before` is followed by the state after the token. `sums` is [d_q | d_k] for the token.
+static void token_backward(const DeltaRuleBackwardArgs *args, const Head *head,
+                           const double *before, double *d_state, double *sums, int64_t token) {
+    const DeltaRuleArgs *forward = head->args;
+    const double *after = before + head->keys * head->values;
+    double decay = exp(host_get(forward->gates, token, head->index));
+    double strength = host_get(forward->gates, token, head->heads + head->index);
+    double d_decay = 0;
+    double d_strength = 0;
+    for (int64_t j = 0; j < head->values; j++) {
+        double d_out = host_get(args->d_out, token, head->value_col + j);
+        double missed = residual(head, before, token, j);
+        double d_change = 0;
+        for (int64_t i = 0; i < head->keys; i++) {
+            int64_t at = i * head->values + j;
+            sums[i] += after[at] * d_out;
+            d_state[at] += host_get(forward->q, token, head->key_col + i) * d_out;
+            d_change += d_state[at] * host_get(forward->k, token, head->key_col + i);
+        }
+        d_strength += d_change * missed;
+        host_set(args->d_v, token, head->value_col + j, strength * d_change);
+        for (int64_t i = 0; i < head->keys; i++) {
+            int64_t at = i * head->values + j;
+            sums[head->keys + i] +=
+                strength * (d_state[at] * missed - decay * before[at] * d_change);
+            d_state[at] =
+                decay * (d_state[at] -
+                         strength * d_change * host_get(forward->k, token, head->key_col + i));
+            d_decay += d_state[at] * before[at];
+        }
+    }
+    host_set(args->d_gates, token, head->index, d_decay);
+    host_set(args->d_gates, token, head->heads + head->index, d_strength);
+}
+
+static void sample_backward(const DeltaRuleBackwardArgs *args, double *states, int64_t first,
+                            int64_t count) {
+    for (int64_t index = 0; index < args->d_gates.cols / 2; index++) {
+        Head head = head_of(&args->forward, index);
+        int64_t size = head.keys * head.values;
+        double *d_state = memset(states + (count + 1) * size, 0, size * sizeof(double));
+        double *sums = d_state + size;
+        if (index == 0 || head_of(&args->forward, index - 1).key_col != head.key_col)
+            memset(sums, 0, count * 2 * head.keys * sizeof(double));
+        memset(states, 0, size * sizeof(double));
+        for (int64_t t = 0; t < count; t++)
+            advance(&head, states + t * size, states + (t + 1) * size, first + t);
+        for (int64_t t = count - 1; t >= 0; t--) {
+            double *own = sums + t * 2 * head.keys;
+            token_backward(args, &head, states + t * size, d_state, own, first + t);
+            for (int64_t i = 0; i < head.keys; i++) {
+                host_set(args->d_q, first + t, head.key_col + i, own[i]);
+                host_set(args->d_k, first + t, head.key_col + i, own[head.keys + i]);
+            }
+        }
+    }
+}
+
+static void rule_backward(const KernelContext *context, const Op *op) {
+    Tensor starts = op->delta_rule_backward.forward.sample_starts;
+    for (int64_t sample = 0; sample + 1 < starts.rows; sample++)
+        sample_backward(&op->delta_rule_backward, host_at(context->workspace, 0, 0),
+                        host_index(starts, sample),
+                        host_index(starts, sample + 1) - host_index(starts, sample));
+}
+
+void reference_add_delta(Kernel *kernels) {
+    kernels[OP_CONVOLVE].run = convolve;
+    kernels[OP_CONVOLVE_TAPS].run = convolve_taps;
+    kernels[OP_DELTA_GATES].run = gates;
+    kernels[OP_DELTA_GATES_BACKWARD].run = gates_backward;
+    kernels[OP_DELTA_RULE] = (Kernel){rule, rule_workspace};
+    kernels[OP_DELTA_RULE_BACKWARD] = (Kernel){rule_backward, rule_backward_workspace};
+}

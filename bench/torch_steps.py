@@ -7,7 +7,7 @@ import time
 import peft
 import torch
 import transformers
-from shapes import LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
+from shapes import EXPERT_STACKS, LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--tokens", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
-    for flag in ("--lora", "--compile", "--recompute"):
+    for flag in ("--lora", "--lora-experts", "--compile", "--recompute"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
 
@@ -27,7 +27,16 @@ def main() -> None:
     if options.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if options.lora:
-        adapter = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear")
+        # Listed, since PEFT's all-linear would also take the routed experts of some models.
+        linears = [
+            name for name, module in model.model.named_modules() if type(module) is torch.nn.Linear
+        ]
+        adapter = peft.LoraConfig(
+            r=LORA_RANK,
+            lora_alpha=LORA_ALPHA,
+            target_modules=linears,
+            target_parameters=EXPERT_STACKS if options.lora_experts else None,
+        )
         peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
     if options.compile:
         for block in model.model.layers:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from measure import FIRN, measure
-from shapes import LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
+from shapes import EXPERT_STACKS, LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
 
 WARM_UP_STEPS = 2
 
@@ -39,6 +39,7 @@ def run_firn(options: argparse.Namespace) -> Timing:
             "lora_alpha": LORA_ALPHA,
             "lora_dropout": 0,
             "lora_target_modules": "all-linear",
+            "lora_target_parameters": ",".join(EXPERT_STACKS * options.lora_experts),
             "max_steps": options.steps,
             "logging_steps": 1,
             "save_strategy": "no",
@@ -51,7 +52,12 @@ def run_firn(options: argparse.Namespace) -> Timing:
 
 
 def run_torch(options: argparse.Namespace, compiled: bool) -> Timing:
-    flags = {"--lora": options.lora, "--recompute": options.recompute, "--compile": compiled}
+    flags = {
+        "--lora": options.lora,
+        "--lora-experts": options.lora_experts,
+        "--recompute": options.recompute,
+        "--compile": compiled,
+    }
     script = Path(__file__).with_name("torch_steps.py")
     sizes = [f"--tokens={options.tokens}", f"--steps={options.steps}"]
     chosen = [flag for flag, on in flags.items() if on]
@@ -63,6 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--lora-experts", action="store_true", help="with --lora")
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=6, help="in a run, with two of warm-up")

@@ -31,11 +31,12 @@ typedef struct {
     int64_t show_samples;
 
     char *objective;
+    double router_aux_loss_coef;
 
     bool use_peft, use_rslora;
     int64_t lora_r;
     double lora_alpha, lora_dropout;
-    StringList lora_target_modules;
+    StringList lora_target_modules, lora_target_parameters;
 
     char *lr_scheduler_type;
     double learning_rate, warmup_steps, warmup_ratio, weight_decay;

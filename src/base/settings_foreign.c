@@ -32,8 +32,6 @@ const ForeignKey foreign_keys[] = {
     {"parallelism_config", "", NULL},
     {"lora_task_type", "CAUSAL_LM", NULL},
     {"lora_modules_to_save", "", NULL},
-    {"lora_target_parameters", "", NULL},
-    {"router_aux_loss_coef", "0 0.0", NULL},
     {"use_dora", "false", NULL},
     {"load_in_8bit", "false", NULL},
     {"load_in_4bit", "false", NULL},

@@ -66,6 +66,9 @@ const Setting settings_table[] = {
 
     {FIELD(objective, STRING), TRAIN | DATA, "sft", "What to train for.", .choices = "sft",
      .fixed = true, .group = "Objective"},
+    {FIELD(router_aux_loss_coef, NUMBER), TRAIN, "0",
+     "The weight of the experts' balance loss; the config's, if that sets output_router_logits.",
+     .high = 1e6, .fixed = true},
 
     {FIELD(use_peft, BOOL), TRAIN, "false", "Train a LoRA adapter instead of all weights.",
      .fixed = true, .group = "LoRA"},
@@ -77,6 +80,9 @@ const Setting settings_table[] = {
      .fixed = true},
     {FIELD(lora_target_modules, LIST), TRAIN, NULL,
      "Ends of module names, or all-linear; else q_proj and v_proj (GPT-2: c_attn), as in PEFT.",
+     .fixed = true},
+    {FIELD(lora_target_parameters, LIST), TRAIN, NULL,
+     "Routed experts and routers to adapt: experts.gate_up_proj, experts.down_proj, gate.weight.",
      .fixed = true},
     {FIELD(use_rslora, BOOL), TRAIN, "false", "Scale by lora_alpha / sqrt(lora_r) instead.",
      .fixed = true},

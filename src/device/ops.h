@@ -189,7 +189,8 @@ typedef struct {
     Tensor gates, a, b, log_rates, biases;
 } DeltaGatesArgs;
 
-// d_a and d_b are set. d_log_rates and d_biases are optional, f32, and added to.
+// d_a and d_b are set, and may be a and b. d_log_rates and d_biases are optional, f32, and added
+// to.
 typedef struct {
     DeltaGatesArgs forward;
     Tensor d_gates, d_a, d_b, d_log_rates, d_biases;

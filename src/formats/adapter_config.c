@@ -7,11 +7,68 @@
 #include <math.h>
 #include <string.h>
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+enum { HIGHEST_RANK = 8192 };
+
+// 1 if a pattern matches the end of a name as in PEFT, 0 if not, -1 if it is no pattern.
+static int match(const char *pattern, const char *name) {
+    char *whole = alloc_format("^(.*\\.)?(%s)$", pattern);
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, 0, &(int){0},
+                                     &(PCRE2_SIZE){0}, NULL);
+    pcre2_match_data *found = pcre2_match_data_create(1, NULL);
+    int result =
+        !code ? -1
+              : pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, found, NULL) >= 0;
+    pcre2_match_data_free(found);
+    pcre2_code_free(code);
+    free(whole);
+    return result;
+}
+
+static json_t *read_patterns(ConfigReader reader, const char *key, bool are_ranks) {
+    json_t *patterns = (json_t *)config_value(reader, key);
+    const char *pattern = NULL;
+    json_t *value = NULL;
+    if (patterns && !json_is_object(patterns))
+        config_refuse(reader, "%s is not valid. Give it an object.", key);
+    json_object_foreach(patterns, pattern, value) {
+        ConfigReader inner = {patterns, reader.error};
+        if (match(pattern, "") < 0 || json_is_null(value))
+            config_refuse(reader, "%s: \"%s\" is no regular expression with a number.", key,
+                          pattern);
+        if (are_ranks)
+            config_size(inner, pattern, 0, HIGHEST_RANK);
+        else
+            config_number(inner, pattern, 0);
+    }
+    return json_incref(patterns);
+}
+
+static double look_up(json_t *patterns, const char *name, double fallback) {
+    const char *pattern = NULL;
+    json_t *value = NULL;
+    json_object_foreach(patterns, pattern, value) {
+        if (match(pattern, name) > 0)
+            return json_number_value(value);
+    }
+    return fallback;
+}
+
+static json_t *list_as_json(const StringList *list) {
+    json_t *array = json_array();
+    for (int64_t i = 0; i < list->count; i++)
+        json_array_append_new(array, json_string(list->items[i]));
+    return array;
+}
+
 static void refuse_variants(ConfigReader reader) {
     static const char *const unsupported[] = {
-        "use_dora",        "use_qalora",   "lora_bias",         "alpha_pattern",
-        "rank_pattern",    "arrow_config", "layer_replication", "alora_invocation_tokens",
-        "modules_to_save", "use_bdlora",   "target_parameters", "trainable_token_indices"};
+        "use_dora",        "use_qalora",        "lora_bias",
+        "arrow_config",    "layer_replication", "alora_invocation_tokens",
+        "modules_to_save", "use_bdlora",        "trainable_token_indices",
+        "kasa_config",     "monteclora_config"};
     for (int64_t i = 0; i < COUNT_OF(unsupported); i++)
         if (config_is_set(reader, unsupported[i]))
             config_refuse(reader,
@@ -25,7 +82,8 @@ static void refuse_variants(ConfigReader reader) {
         config_refuse(reader, "trained biases are not supported. Use an adapter with bias: none.");
     // These change the base's weights whenever PEFT loads the adapter.
     const char *start = json_string_at(reader.object, "init_lora_weights");
-    if (start && (string_starts_with(start, "pissa") || strcmp(start, "olora") == 0 ||
+    if (start && (string_starts_with(start, "pissa") || string_starts_with(start, "astra") ||
+                  strcmp(start, "lora_ga") == 0 || strcmp(start, "olora") == 0 ||
                   strcmp(start, "corda") == 0 || strcmp(start, "loftq") == 0))
         config_refuse(reader,
                       "init_lora_weights: %s needs a changed base model. Save the adapter with "
@@ -46,10 +104,17 @@ bool adapter_config_read(AdapterConfig *config, const char *folder, Error *error
     error->kind = ERROR_NONE;
     ConfigReader reader = {source, error};
     refuse_variants(reader);
-    config->rank = config_size(reader, "r", 8, 4096);
+    config->rank = config_size(reader, "r", 8, HIGHEST_RANK);
     config->alpha = config_number(reader, "lora_alpha", 8);
     config->dropout = config_number(reader, "lora_dropout", 0);
     config->rslora = config_flag(reader, "use_rslora", false);
+    config->rank_pattern = read_patterns(reader, "rank_pattern", true);
+    config->alpha_pattern = read_patterns(reader, "alpha_pattern", false);
+    const json_t *parameters = config_value(reader, "target_parameters");
+    for (size_t i = 0; i < json_array_size(parameters); i++)
+        if (json_is_string(json_array_get(parameters, i)))
+            string_list_add(&config->target_parameters,
+                            json_string_value(json_array_get(parameters, i)));
     if (config->dropout >= 1)
         config_refuse(reader, "lora_dropout must be below 1.");
     const char *base = config_string(reader, "base_model_name_or_path", "");
@@ -62,32 +127,41 @@ bool adapter_config_read(AdapterConfig *config, const char *folder, Error *error
     return false;
 }
 
-bool adapter_config_write(const AdapterConfig *config, const StringList *targets, bool transposed,
+bool adapter_config_write(const AdapterConfig *config, const AdapterTargets *targets,
                           const char *folder, Error *error) {
-    json_t *modules = json_array();
-    for (int64_t i = 0; i < targets->count; i++)
-        json_array_append_new(modules, json_string(targets->items[i]));
     const char *base = config->base_model ? config->base_model : "";
     json_t *alpha = config->alpha == floor(config->alpha) && config->alpha < 1e9
                         ? json_integer((json_int_t)config->alpha)
                         : json_real(config->alpha);
+    bool has_parameters = targets->parameters.count > 0; // PEFT loads those only without dropout
     json_t *value = json_pack(
-        "{s:s, s:s, s:o, s:I, s:o, s:f, s:b, s:o, s:b, s:s, s:b}", "peft_type", "LORA", "task_type",
-        "CAUSAL_LM", "base_model_name_or_path", json_from_bytes(base, (int64_t)strlen(base)), "r",
-        (json_int_t)config->rank, "lora_alpha", alpha, "lora_dropout", config->dropout,
-        "use_rslora", config->rslora, "target_modules", modules, "fan_in_fan_out", transposed,
-        "bias", "none", "inference_mode", true);
+        "{s:s, s:s, s:o, s:I, s:o, s:f, s:b, s:O*, s:O*, s:o, s:o*, s:b, s:s, s:b}", "peft_type",
+        "LORA", "task_type", "CAUSAL_LM", "base_model_name_or_path",
+        json_from_bytes(base, (int64_t)strlen(base)), "r", (json_int_t)config->rank, "lora_alpha",
+        alpha, "lora_dropout", has_parameters ? 0 : config->dropout, "use_rslora", config->rslora,
+        "rank_pattern", config->rank_pattern, "alpha_pattern", config->alpha_pattern,
+        "target_modules", list_as_json(&targets->modules), "target_parameters",
+        has_parameters ? list_as_json(&targets->parameters) : NULL, "fan_in_fan_out",
+        targets->transposed, "bias", "none", "inference_mode", true);
     bool ok = json_folder_write(folder, ADAPTER_CONFIG_FILE, value, error);
     json_decref(value);
     return ok;
 }
 
-float adapter_scale(const AdapterConfig *config) {
-    double rank = (double)config->rank;
-    return (float)(config->alpha / (config->rslora ? sqrt(rank) : rank));
+int64_t adapter_rank(const AdapterConfig *config, const char *name) {
+    return (int64_t)look_up(config->rank_pattern, name, (double)config->rank);
+}
+
+float adapter_scale(const AdapterConfig *config, const char *name) {
+    double rank = (double)adapter_rank(config, name);
+    return (float)(look_up(config->alpha_pattern, name, config->alpha) /
+                   (config->rslora ? sqrt(rank) : rank));
 }
 
 void adapter_config_free(AdapterConfig *config) {
     free(config->base_model);
-    config->base_model = NULL;
+    json_decref(config->rank_pattern);
+    json_decref(config->alpha_pattern);
+    string_list_free(&config->target_parameters);
+    *config = (AdapterConfig){0};
 }

@@ -10,13 +10,22 @@ typedef struct {
     int64_t rank;
     double alpha, dropout;
     bool rslora;
+    json_t *rank_pattern, *alpha_pattern; // exceptions by name; may be NULL
+    StringList target_parameters;
     char *base_model; // may be NULL
 } AdapterConfig;
 
+// Ends of the names that have an adapter.
+typedef struct {
+    StringList modules, parameters;
+    bool transposed; // PEFT's fan_in_fan_out
+} AdapterTargets;
+
 // Refuses the LoRA variants that firn would compute wrongly.
 bool adapter_config_read(AdapterConfig *config, const char *folder, Error *error);
-// `targets` are ends of module names; `transposed` is PEFT's fan_in_fan_out.
-bool adapter_config_write(const AdapterConfig *config, const StringList *targets, bool transposed,
+bool adapter_config_write(const AdapterConfig *config, const AdapterTargets *targets,
                           const char *folder, Error *error);
-float adapter_scale(const AdapterConfig *config);
+// For a module or a parameter, by its whole name.
+int64_t adapter_rank(const AdapterConfig *config, const char *name);
+float adapter_scale(const AdapterConfig *config, const char *name);
 void adapter_config_free(AdapterConfig *config);

@@ -9,7 +9,7 @@
 #include <string.h>
 
 // Far above any model, and low enough that no product of sizes overflows.
-enum { MOST_LAYERS = 1 << 11, MOST_HEADS = 1 << 11, WIDEST = 1 << 20, MOST_TOKENS = 1 << 26 };
+enum { MOST_HEADS = 1 << 11, WIDEST = 1 << 20, MOST_TOKENS = 1 << 26 };
 
 static void read_activation(ModelConfig *config, ConfigReader reader, const char *key,
                             const char *fallback) {
@@ -124,28 +124,119 @@ static void read_dense(ModelConfig *config, ConfigReader reader) {
     config->mlp_bias = config->family == FAMILY_LLAMA && config_flag(reader, "mlp_bias", false);
 }
 
+static void read_experts(ModelConfig *config, ConfigReader reader, int64_t count, int64_t width) {
+    ExpertsConfig *experts = &config->experts;
+    experts->count = config_size(reader, config_either(reader, "num_experts", "num_local_experts"),
+                                 count, 1 << 14);
+    experts->top = config_size(reader, "num_experts_per_tok", 8, 1 << 14);
+    experts->width = config_size(reader, "moe_intermediate_size", width, WIDEST / 16);
+    if (config_flag(reader, "output_router_logits", false))
+        experts->balance_weight = config_number(reader, "router_aux_loss_coef", 0.001);
+    if (experts->top > experts->count)
+        config_refuse(reader, "num_experts_per_tok is above num_experts. Mend one of them.");
+}
+
+static void read_qwen3_moe(ModelConfig *config, ConfigReader reader) {
+    read_decoder(config, reader, 0);
+    read_rotary(config, reader, 1);
+    read_experts(config, reader, 128, 768);
+    config->mlp_width = config_size(reader, "intermediate_size", 6144, WIDEST);
+    config->experts.normalises = config_flag(reader, "norm_topk_prob", false);
+    int64_t step = config_size(reader, "decoder_sparse_step", 1, MOST_LAYERS);
+    const json_t *dense = config_value(reader, "mlp_only_layers");
+    for (int64_t layer = 0; layer < config->layers; layer++) {
+        config->experts.in_layer[layer] = (layer + 1) % step == 0;
+        for (size_t i = 0; i < json_array_size(dense); i++)
+            config->experts.in_layer[layer] &=
+                json_number_value(json_array_get(dense, i)) != (double)layer;
+    }
+}
+
+static void read_layer_types(ModelConfig *config, ConfigReader reader) {
+    const json_t *types = config_value(reader, "layer_types");
+    int64_t interval = config_size(reader, "full_attention_interval", 4, MOST_LAYERS);
+    if (types && (int64_t)json_array_size(types) != config->layers)
+        config_refuse(reader,
+                      "layer_types doesn't list num_hidden_layers layers. Mend one of them.");
+    for (int64_t layer = 0; layer < config->layers; layer++) {
+        const char *type = json_string_value(json_array_get(types, layer));
+        config->delta.in_layer[layer] =
+            type ? strcmp(type, "linear_attention") == 0 : (layer + 1) % interval != 0;
+        if (types && !config->delta.in_layer[layer] &&
+            !(type && strcmp(type, "full_attention") == 0))
+            config_refuse(reader,
+                          "layer_types: only linear_attention and full_attention are supported.");
+    }
+}
+
+static void read_hybrid(ModelConfig *config, ConfigReader reader) {
+    DeltaConfig *delta = &config->delta;
+    read_decoder(config, reader, 256);
+    read_rotary(config, reader, 0.25);
+    read_layer_types(config, reader);
+    delta->key_heads = config_size(reader, "linear_num_key_heads", 16, MOST_HEADS);
+    delta->value_heads = config_size(reader, "linear_num_value_heads", 32, MOST_HEADS);
+    delta->key_size = config_size(reader, "linear_key_head_dim", 128, 1024);
+    delta->value_size = config_size(reader, "linear_value_head_dim", 128, 1024);
+    delta->taps = config_size(reader, "linear_conv_kernel_dim", 4, 64);
+    if (delta->value_heads % delta->key_heads != 0)
+        config_refuse(
+            reader,
+            "linear_num_value_heads is not a multiple of linear_num_key_heads. Mend one of them.");
+    if (config->gelu)
+        config_refuse(reader, "hidden_act: this architecture is supported only with silu.");
+}
+
+static void read_qwen3_5(ModelConfig *config, ConfigReader reader) {
+    read_hybrid(config, reader);
+    config->mlp_width = config_size(reader, "intermediate_size", 12288, WIDEST);
+}
+
+static void read_qwen3_5_moe(ModelConfig *config, ConfigReader reader) {
+    read_hybrid(config, reader);
+    read_experts(config, reader, 256, 512);
+    config->experts.shared_width =
+        config_size(reader, "shared_expert_intermediate_size", 512, WIDEST);
+    config->experts.normalises = true;
+    memset(config->experts.in_layer, true, config->layers);
+}
+
 static const struct {
     const char *model_type;
     ModelFamily family;
     void (*read)(ModelConfig *config, ConfigReader reader);
+    bool is_nested; // the text model's keys are in text_config
 } model_types[] = {
     {"gpt2", FAMILY_GPT2, read_gpt2},
     {"llama", FAMILY_LLAMA, read_dense},
     {"qwen2", FAMILY_QWEN2, read_dense},
     {"qwen3", FAMILY_QWEN3, read_dense},
+    {"qwen3_moe", FAMILY_QWEN3, read_qwen3_moe},
+    {"qwen3_5", FAMILY_QWEN3_5, read_qwen3_5, true},
+    {"qwen3_5_text", FAMILY_QWEN3_5, read_qwen3_5},
+    {"qwen3_5_moe", FAMILY_QWEN3_5, read_qwen3_5_moe, true},
+    {"qwen3_5_moe_text", FAMILY_QWEN3_5, read_qwen3_5_moe},
 };
+
+static void read_type(ModelConfig *config, ConfigReader outer, int64_t type) {
+    const json_t *nested = model_types[type].is_nested ? config_value(outer, "text_config") : NULL;
+    const char *class = json_string_value(json_array_get(config_value(outer, "architectures"), 0));
+    ConfigReader reader = {nested ? nested : outer.object, outer.error};
+    config->model_type = model_types[type].model_type;
+    config->family = model_types[type].family;
+    config->is_multimodal = nested && !(class && string_ends_with(class, "ForCausalLM"));
+    config->initializer_range = config_number(reader, "initializer_range", 0.02);
+    model_types[type].read(config, reader);
+    config->tied_head |= config_flag(outer, "tie_word_embeddings", false);
+}
 
 static void read_model(ModelConfig *config, ConfigReader reader) {
     const char *type = config_string(reader, "model_type", "");
     Text supported = {0};
     for (int64_t i = 0; i < COUNT_OF(model_types); i++) {
         text_printf(&supported, "%s%s", i ? ", " : "", model_types[i].model_type);
-        if (strcmp(type, model_types[i].model_type) == 0) {
-            config->model_type = model_types[i].model_type;
-            config->family = model_types[i].family;
-            config->initializer_range = config_number(reader, "initializer_range", 0.02);
-            model_types[i].read(config, reader);
-        }
+        if (strcmp(type, model_types[i].model_type) == 0)
+            read_type(config, reader, i);
     }
     if (!config->model_type)
         config_refuse(reader,
@@ -180,10 +271,13 @@ bool model_config_read(ModelConfig *config, const char *folder, Error *error) {
 bool model_config_write(const ModelConfig *config, const char *dtype, const char *folder,
                         Error *error) {
     json_t *copy = json_deep_copy(config->source);
-    const char *key = json_object_get(copy, "torch_dtype") ? "torch_dtype" : "dtype";
-    json_object_del(copy, "dtype");
-    json_object_set_new(copy, key, json_string(dtype));
-    json_object_set_new(copy, "tie_word_embeddings", json_boolean(config->tied_head));
+    json_t *const levels[] = {copy, json_object_get(copy, "text_config")};
+    for (int i = 0; i < COUNT_OF(levels); i++) {
+        const char *key = json_object_get(levels[i], "torch_dtype") ? "torch_dtype" : "dtype";
+        json_object_del(levels[i], "dtype");
+        json_object_set_new(levels[i], key, json_string(dtype));
+        json_object_set_new(levels[i], "tie_word_embeddings", json_boolean(config->tied_head));
+    }
     bool ok = json_folder_write(folder, "config.json", copy, error);
     json_decref(copy);
     return ok;

@@ -6,7 +6,10 @@
 #include <jansson.h>
 #include <stdint.h>
 
-typedef enum { FAMILY_GPT2, FAMILY_LLAMA, FAMILY_QWEN2, FAMILY_QWEN3 } ModelFamily;
+// A family has dense and sparse members alike.
+typedef enum { FAMILY_GPT2, FAMILY_LLAMA, FAMILY_QWEN2, FAMILY_QWEN3, FAMILY_QWEN3_5 } ModelFamily;
+
+enum { MOST_LAYERS = 1 << 11 };
 
 typedef enum { ROTARY_PLAIN, ROTARY_LINEAR, ROTARY_LLAMA3 } RotaryScaling;
 
@@ -19,6 +22,19 @@ typedef struct {
 } RotaryConfig;
 
 typedef struct {
+    int64_t count, top, width; // no experts in a dense model
+    int64_t shared_width;      // 0 for no shared expert
+    bool normalises;
+    double balance_weight; // 0 unless the config turns the balance loss on
+    bool in_layer[MOST_LAYERS];
+} ExpertsConfig;
+
+typedef struct {
+    int64_t key_heads, value_heads, key_size, value_size, taps;
+    bool in_layer[MOST_LAYERS];
+} DeltaConfig;
+
+typedef struct {
     ModelFamily family;
     const char *model_type;
     int64_t vocabulary, hidden, layers, heads, kv_heads, head_size, mlp_width;
@@ -28,8 +44,11 @@ typedef struct {
     double norm_epsilon, initializer_range;
     bool tied_head, attention_bias, mlp_bias, gelu;
     bool scales_attention, scales_attention_by_layer;
-    bool has_dropout; // which firn doesn't apply
+    bool has_dropout;   // which firn doesn't apply
+    bool is_multimodal; // its class keeps the text model under model.language_model
     RotaryConfig rotary;
+    ExpertsConfig experts;
+    DeltaConfig delta;
     json_t *source; // the file's contents
 } ModelConfig;
 

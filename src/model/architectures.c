@@ -7,6 +7,7 @@
 static void declare_embedding(Model *model, Builder *builder, const char *body, const char *name) {
     const ModelConfig *config = model->config;
     builder_enter(builder, EMBEDDING_UNIT, "%s", body);
+    builder->kind = "embedding and head";
     model->embedding = builder_matrix(builder, name, config->vocabulary, config->hidden);
     model->embedding->start.zero_row = config->pad_token + 1;
 }
@@ -17,6 +18,7 @@ static void declare_head(Model *model, Builder *builder, const char *body, NormK
     builder_enter(builder, HEAD_UNIT, "%s", body);
     model->head_norm = norm_declare(builder, kind, norm, config->hidden);
     builder_enter(builder, HEAD_UNIT, "lm_head.");
+    builder->kind = model->embedding->kind;
     model->head = config->tied_head
                       ? model->embedding
                       : builder_matrix(builder, "weight", config->vocabulary, config->hidden);
@@ -43,6 +45,7 @@ static void declare_gpt2(Model *model, Builder *builder) {
                                      .output = conv1d("attn.c_proj", hidden, hidden, to_residual),
                                      .scale = scale});
         branches[1].norm = norm_declare(builder, NORM_LAYER, "ln_2", hidden);
+        builder->kind = "feed-forward";
         branches[1].layer =
             mlp_declare(builder, conv1d("mlp.c_fc", hidden, config->mlp_width, 0),
                         conv1d("mlp.c_proj", config->mlp_width, hidden, to_residual));
@@ -50,52 +53,70 @@ static void declare_gpt2(Model *model, Builder *builder) {
     declare_head(model, builder, "transformer.", NORM_LAYER, "ln_f");
 }
 
-static Layer *llama_attention(Model *model, Builder *builder) {
+static Layer *llama_attention(Model *model, Builder *builder, NormKind norm) {
     const ModelConfig *config = model->config;
-    int64_t queries = config->heads * config->head_size;
-    int64_t keys = config->kv_heads * config->head_size;
+    int64_t hidden = config->hidden;
+    LinearPart queries = {"self_attn.q_proj", config->heads * config->head_size};
+    LinearPart keys = {"self_attn.k_proj", config->kv_heads * config->head_size};
+    LinearPart values = {"self_attn.v_proj", keys.outputs};
     bool qwen2 = config->family == FAMILY_QWEN2;
-    AttentionSpec spec = {.input = {config->hidden,
-                                    {{"self_attn.q_proj", queries},
-                                     {"self_attn.k_proj", keys},
-                                     {"self_attn.v_proj", keys}},
-                                    .bias = qwen2 || config->attention_bias},
-                          .output = {queries,
-                                     {{"self_attn.o_proj", config->hidden}},
-                                     .bias = !qwen2 && config->attention_bias},
-                          .rotary = &model->rotary,
-                          .scale = 1 / sqrt((double)config->head_size)};
-    if (config->family == FAMILY_QWEN3) {
+    bool bias = qwen2 || config->attention_bias;
+    AttentionSpec spec = {
+        .input = {hidden, {queries, keys, values}, bias},
+        .output = {queries.outputs, {{"self_attn.o_proj", hidden}}, bias && !qwen2},
+        .norm_kind = norm,
+        .rotary = &model->rotary,
+        .scale = 1 / sqrt((double)config->head_size)};
+    if (config->family == FAMILY_QWEN3 || config->family == FAMILY_QWEN3_5) {
         spec.query_norm = "self_attn.q_norm";
         spec.key_norm = "self_attn.k_norm";
+    }
+    if (config->family == FAMILY_QWEN3_5) {
+        spec.gated_queries = (LinearSpec){hidden, {{queries.name, 2 * queries.outputs}}, bias};
+        spec.input = (LinearSpec){hidden, {keys, values}, bias};
     }
     return attention_declare(builder, spec);
 }
 
-static Layer *llama_mlp(Builder *builder) {
+static Layer *gated_mlp(Builder *builder, const char *kind, int64_t width,
+                        const char *const names[3]) {
     const ModelConfig *config = builder->config;
-    int64_t width = config->mlp_width;
-    return mlp_declare(builder,
-                       (LinearSpec){config->hidden,
-                                    {{"mlp.gate_proj", width}, {"mlp.up_proj", width}},
-                                    config->mlp_bias},
-                       (LinearSpec){width, {{"mlp.down_proj", config->hidden}}, config->mlp_bias});
+    builder->kind = kind;
+    return mlp_declare(
+        builder,
+        (LinearSpec){config->hidden, {{names[0], width}, {names[1], width}}, config->mlp_bias},
+        (LinearSpec){width, {{names[2], config->hidden}}, config->mlp_bias});
+}
+
+static Layer *llama_feed_forward(Model *model, Builder *builder, int block) {
+    static const char *const dense[] = {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"};
+    static const char *const shared[] = {"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj",
+                                         "mlp.shared_expert.down_proj"};
+    const ExpertsConfig *experts = &model->config->experts;
+    if (!experts->in_layer[block])
+        return gated_mlp(builder, "feed-forward", model->config->mlp_width, dense);
+    return experts_declare(builder, model->sparse_layers++,
+                           experts->shared_width > 0
+                               ? gated_mlp(builder, SHARED_EXPERTS, experts->shared_width, shared)
+                               : NULL);
 }
 
 // Llama and its descendants.
 static void declare_llama(Model *model, Builder *builder) {
     const ModelConfig *config = model->config;
-    declare_embedding(model, builder, "model.", "embed_tokens.weight");
+    const char *body = config->is_multimodal ? "model.language_model." : "model.";
+    NormKind norm = config->family == FAMILY_QWEN3_5 ? NORM_RMS_OFFSET : NORM_RMS;
+    declare_embedding(model, builder, body, "embed_tokens.weight");
     for (int block = 0; block < config->layers; block++) {
         Branch *branches = &model->branches[block * BLOCK_LAYERS];
-        builder_enter(builder, FIRST_BLOCK_UNIT + block, "model.layers.%d.", block);
-        branches[0].norm = norm_declare(builder, NORM_RMS, "input_layernorm", config->hidden);
-        branches[0].layer = llama_attention(model, builder);
-        branches[1].norm =
-            norm_declare(builder, NORM_RMS, "post_attention_layernorm", config->hidden);
-        branches[1].layer = llama_mlp(builder);
+        builder_enter(builder, FIRST_BLOCK_UNIT + block, "%slayers.%d.", body, block);
+        branches[0].norm = norm_declare(builder, norm, "input_layernorm", config->hidden);
+        branches[0].layer = config->delta.in_layer[block] ? delta_net_declare(builder)
+                                                          : llama_attention(model, builder, norm);
+        branches[1].norm = norm_declare(builder, norm, "post_attention_layernorm", config->hidden);
+        branches[1].layer = llama_feed_forward(model, builder, block);
     }
-    declare_head(model, builder, "model.", NORM_RMS, "norm");
+    declare_head(model, builder, body, norm, "norm");
 }
 
 void architecture_declare(Model *model, Builder *builder) {

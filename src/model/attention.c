@@ -1,66 +1,104 @@
-// Causal self-attention with grouped keys, optional per-head norms and rotary positions.
+// Causal self-attention with grouped keys, and optionally rotary positions, a norm of each head's
+// queries and keys, and a gate on each head's output.
 #include "model/layer.h"
 
 #include "base/alloc.h"
 
 typedef struct {
     Layer layer;
-    Linear input, output;
+    Linear input, gated_queries, output;
     Norm query_norm, key_norm;
     const Tensor *rotary;
     int64_t head_size, query_width, key_width;
     float scale;
 } Attention;
 
+// What the input linears give, or its gradient.
 typedef struct {
-    Tensor projected; // [tokens, queries | keys | values]; rotated in place if there is no norm
+    Tensor all;   // [tokens, queries | keys | values], without the queries if they are gated
+    Tensor gated; // [tokens, for each head: queries | gate]
+} Projected;
+
+typedef struct {
+    Projected projected; // rotated in place if there is no norm
     Tensor mixed, log_sums;
-    Tensor input_narrowed, output_narrowed;
+    Tensor input_narrowed, gated_narrowed, output_narrowed;
     Tensor cache; // [tokens, keys | values]
 } State;
 
-static Tensor queries_of(const Attention *self, Tensor all) {
-    return tensor_cols(all, 0, self->query_width);
+static bool is_gated(const Attention *self) {
+    return self->gated_queries.weight != NULL;
 }
 
-static Tensor keys_of(const Attention *self, Tensor all) {
-    return tensor_cols(all, self->query_width, self->key_width);
+static Projected take_projected(const Attention *self, const Pass *pass,
+                                Tensor (*take)(const Pass *pass, int64_t cols)) {
+    Projected projected = {take(pass, self->input.outputs)};
+    if (is_gated(self))
+        projected.gated = take(pass, self->gated_queries.outputs);
+    return projected;
 }
 
-static Tensor values_of(const Attention *self, Tensor all) {
-    return tensor_cols(all, self->query_width + self->key_width, self->key_width);
+// A dense tensor with a row for each token's head, where the queries are gated.
+static Tensor by_head(const Attention *self, Tensor dense) {
+    int64_t heads = self->query_width / self->head_size;
+    return is_gated(self) ? tensor_view(dense, 0, dense.rows * heads, dense.cols / heads) : dense;
 }
 
-static void rotate(const Attention *self, const Pass *pass, Tensor all, bool inverse) {
-    if (self->rotary)
-        op_rotate(pass->stream,
-                  (RotateArgs){tensor_cols(all, 0, self->query_width + self->key_width),
-                               *self->rotary, pass->positions, self->head_size, inverse});
+static Tensor queries_of(const Attention *self, Projected projected) {
+    return is_gated(self) ? tensor_cols(by_head(self, projected.gated), 0, self->head_size)
+                          : tensor_cols(projected.all, 0, self->query_width);
 }
 
-// The queries and keys as attention takes them. Normed ones are cheaper to redo than to keep.
-static Tensor queries_and_keys(const Attention *self, const Pass *pass, Tensor projected) {
-    if (!self->query_norm.weight)
-        return projected;
-    Tensor normed = pass_scratch(pass, self->query_width + self->key_width);
-    norm_forward(&self->query_norm, pass, queries_of(self, projected), queries_of(self, normed));
-    norm_forward(&self->key_norm, pass, keys_of(self, projected), keys_of(self, normed));
-    rotate(self, pass, normed, false);
-    return normed;
+static Tensor gates_of(const Attention *self, Projected projected) {
+    return tensor_cols(by_head(self, projected.gated), self->head_size, self->head_size);
 }
 
+static Tensor keys_of(const Attention *self, Projected projected) {
+    return tensor_cols(projected.all, projected.all.cols - 2 * self->key_width, self->key_width);
+}
+
+static Tensor values_of(const Attention *self, Projected projected) {
+    return tensor_cols(projected.all, projected.all.cols - self->key_width, self->key_width);
+}
+
+static void rotate(const Attention *self, const Pass *pass, Tensor queries, Tensor keys,
+                   bool inverse) {
+    for (int i = 0; self->rotary && i < 2; i++)
+        op_rotate(pass->stream, (RotateArgs){i ? keys : queries, *self->rotary, pass->positions,
+                                             self->head_size, inverse});
+}
+
+// Normed queries and keys are cheaper to redo than to keep.
 static AttentionArgs operands(const Attention *self, const Pass *pass, const State *state) {
-    Tensor ready = queries_and_keys(self, pass, state->projected);
-    return (AttentionArgs){.q = queries_of(self, ready),
-                           .k = keys_of(self, ready),
-                           .v = values_of(self, state->projected),
-                           .out = state->mixed,
-                           .log_sums = state->log_sums,
-                           .sample_starts = pass->sample_starts,
-                           .head_size = self->head_size,
-                           .longest = pass->shape.longest,
-                           .past = pass->past,
-                           .scale = self->scale};
+    Projected projected = state->projected;
+    AttentionArgs args = {queries_of(self, projected),
+                          keys_of(self, projected),
+                          values_of(self, projected),
+                          state->mixed,
+                          state->log_sums,
+                          pass->sample_starts,
+                          self->head_size,
+                          pass->shape.longest,
+                          pass->past,
+                          self->scale};
+    if (!self->query_norm.weight)
+        return args;
+    args.q = pass_scratch(pass, self->query_width);
+    args.k = pass_scratch(pass, self->key_width);
+    norm_forward(&self->query_norm, pass, queries_of(self, projected), by_head(self, args.q));
+    norm_forward(&self->key_norm, pass, keys_of(self, projected), args.k);
+    rotate(self, pass, args.q, args.k, false);
+    return args;
+}
+
+static Tensor gated_output(const Attention *self, const Pass *pass, const State *state) {
+    if (!is_gated(self))
+        return state->mixed;
+    Tensor out = pass_scratch(pass, self->query_width);
+    op_activate(pass->stream,
+                (ActivateArgs){ACTIVATION_SIGMOID, by_head(self, out),
+                               gates_of(self, state->projected), by_head(self, state->mixed)});
+    return out;
 }
 
 // Puts the new rows after those in the cache, and returns them all.
@@ -72,42 +110,57 @@ static Tensor remember(const Pass *pass, Tensor cache, Tensor rows) {
 static void forward(const Layer *layer, const Pass *pass, Tensor x, Tensor y, void *memory) {
     const Attention *self = (const Attention *)layer;
     State *state = memory;
-    state->projected = pass_keep(pass, self->input.outputs);
+    state->projected = take_projected(self, pass, pass_keep);
     state->mixed = pass_keep(pass, self->query_width);
     state->log_sums = pass_keep_as(pass, TYPE_F32, self->query_width / self->head_size, x.rows);
-    state->input_narrowed = linear_forward(&self->input, pass, x, state->projected);
-    if (!self->query_norm.weight)
-        rotate(self, pass, state->projected, false);
+    state->input_narrowed = linear_forward(&self->input, pass, x, state->projected.all);
+    if (is_gated(self))
+        state->gated_narrowed =
+            linear_forward(&self->gated_queries, pass, x, state->projected.gated);
     AttentionArgs args = operands(self, pass, state);
+    if (!self->query_norm.weight)
+        rotate(self, pass, args.q, args.k, false);
     if (pass->caches) {
         args.k = remember(pass, tensor_cols(state->cache, 0, self->key_width), args.k);
         args.v =
             remember(pass, tensor_cols(state->cache, self->key_width, self->key_width), args.v);
     }
     op_attention(pass->stream, args);
-    state->output_narrowed = linear_forward(&self->output, pass, state->mixed, y);
+    state->output_narrowed =
+        linear_forward(&self->output, pass, gated_output(self, pass, state), y);
 }
 
 static void backward(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y, Tensor d_x,
                      const void *memory) {
     const Attention *self = (const Attention *)layer;
     const State *state = memory;
+    Projected d_projected = take_projected(self, pass, pass_scratch);
     Tensor d_mixed = pass_scratch(pass, self->query_width);
-    Tensor d_projected = pass_scratch(pass, self->input.outputs);
-    Tensor d_queries = queries_of(self, d_projected);
+    Tensor d_queries =
+        is_gated(self) ? pass_scratch(pass, self->query_width) : queries_of(self, d_projected);
     Tensor d_keys = keys_of(self, d_projected);
-    linear_backward(&self->output, pass, state->mixed, state->output_narrowed, d_y, d_mixed, false);
+    linear_backward(&self->output, pass, gated_output(self, pass, state), state->output_narrowed,
+                    d_y, d_mixed, false);
+    if (is_gated(self))
+        op_activate_backward(
+            pass->stream,
+            (ActivateBackwardArgs){ACTIVATION_SIGMOID, gates_of(self, state->projected),
+                                   by_head(self, state->mixed), by_head(self, d_mixed),
+                                   gates_of(self, d_projected), by_head(self, d_mixed)});
     op_attention_backward(pass->stream,
                           (AttentionBackwardArgs){operands(self, pass, state), d_mixed, d_queries,
                                                   d_keys, values_of(self, d_projected)});
-    rotate(self, pass, d_projected, true);
+    rotate(self, pass, d_queries, d_keys, true);
     if (self->query_norm.weight) {
-        norm_backward(&self->query_norm, pass, queries_of(self, state->projected), d_queries,
-                      d_queries, false);
+        norm_backward(&self->query_norm, pass, queries_of(self, state->projected),
+                      by_head(self, d_queries), queries_of(self, d_projected), false);
         norm_backward(&self->key_norm, pass, keys_of(self, state->projected), d_keys, d_keys,
                       false);
     }
-    linear_backward(&self->input, pass, x, state->input_narrowed, d_projected, d_x, false);
+    linear_backward(&self->input, pass, x, state->input_narrowed, d_projected.all, d_x, false);
+    if (is_gated(self))
+        linear_backward(&self->gated_queries, pass, x, state->gated_narrowed, d_projected.gated,
+                        d_x, true);
 }
 
 static void reserve_cache(const Layer *layer, Device *device, NumberType type, int64_t tokens,
@@ -125,6 +178,11 @@ Layer *attention_declare(Builder *builder, AttentionSpec spec) {
                         .query_width = config->heads * config->head_size,
                         .key_width = config->kv_heads * config->head_size,
                         .scale = (float)spec.scale};
+    builder->kind = "attention";
+    if (spec.gated_queries.inputs > 0) {
+        INVARIANT(spec.query_norm); // which also gathers the queries from between the gates
+        linear_declare(&self->gated_queries, builder, spec.gated_queries);
+    }
     linear_declare(&self->input, builder, spec.input);
     linear_declare(&self->output, builder, spec.output);
     if (spec.query_norm) {

@@ -4,6 +4,14 @@
 #include "model/parameters.h"
 #include "model/source.h"
 
+#define ROUTED_EXPERTS "routed experts"
+#define SHARED_EXPERTS "shared experts"
+
+// The names that could have an adapter so far, and those that have one.
+typedef struct {
+    StringList possible, adapted;
+} Adaptable;
+
 typedef struct {
     ParameterStore *store;
     const ModelSource *source;
@@ -11,9 +19,9 @@ typedef struct {
     NumberType type; // of the products
     bool trains;     // the adapter if there is one, else everything
     int unit;
-    char *scope; // what names start with: model.layers.3.
-    // Every linear module so far that could have an adapter, and those that have one.
-    StringList modules, adapted;
+    char *scope;      // what names start with: model.layers.3.
+    const char *kind; // of the parameters that come next
+    Adaptable modules, parameters;
 } Builder;
 
 void builder_enter(Builder *builder, int unit, const char *format, ...) PRINTF_LIKE(3);
@@ -23,12 +31,15 @@ Parameter *builder_add(Builder *builder, const char *name, Parameter parameter);
 Parameter *builder_matrix(Builder *builder, const char *name, int64_t rows, int64_t cols);
 // In f32, without weight decay.
 Parameter *builder_vector(Builder *builder, const char *name, int64_t size, float start);
-// Whether the linear module `name` of the scope gets an adapter.
-bool builder_adapts(Builder *builder, const char *name);
-Parameter *builder_add_adapter(Builder *builder, const char *module, char half, int64_t rows,
-                               int64_t cols, bool joined);
-// Fails if one of lora_target_modules has matched nothing.
+// Whether the base or the adapter has a file that holds the scope's tensor of that name.
+bool builder_is_stored(const Builder *builder, const char *name, bool in_adapter);
+// Whether the scope's linear module, or its parameter, gets an adapter.
+bool builder_adapts(Builder *builder, const char *name, bool is_parameter);
+// `half` is A or B. The shape and its layout come from `parameter`.
+Parameter *builder_add_adapter(Builder *builder, const char *module, char half,
+                               Parameter parameter);
+// Fails if a target has matched nothing.
 bool builder_check_targets(const Builder *builder, Error *error);
-// The shortest list for adapter_config.json that selects the adapted modules.
-void builder_list_targets(const Builder *builder, StringList *targets);
+// The shortest lists for adapter_config.json that select what is adapted.
+void builder_list_targets(const Builder *builder, AdapterTargets *targets);
 void builder_free(Builder *builder);

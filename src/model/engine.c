@@ -99,12 +99,34 @@ bool engine_plan(Engine *engine, const ModelSource *source, const Settings *sett
            refuse(engine, settings, &work, error);
 }
 
+static void print_kinds(const Model *model) {
+    const ParameterStore *store = &model->store;
+    StringList kinds = {0};
+    for (int64_t i = 0; i < store->count; i++) {
+        const char *kind = store->parameters[i]->kind;
+        if (string_list_has(&kinds, kind))
+            continue;
+        string_list_add(&kinds, kind);
+        console_print("  %-20s %16s %16s trained", kind,
+                      label_count(store_count(store, kind, false)).text,
+                      label_count(store_count(store, kind, true)).text);
+    }
+    string_list_free(&kinds);
+    if (model->sparse_layers > 0 && store_count(store, ROUTED_EXPERTS, true) == 0)
+        console_notice(
+            "the routed experts don't train. To adapt them, set lora_target_parameters to "
+            "experts.gate_up_proj,experts.down_proj.");
+}
+
 void engine_describe(const Engine *engine) {
     const Model *model = engine->model;
-    int64_t trained = store_count(&model->store, true);
-    console_print("model    %s, %s parameters, %s of them trained%s", model->config->model_type,
-                  label_count(store_count(&model->store, false)).text, label_count(trained).text,
-                  model->source->has_adapter ? " (LoRA)" : "");
+    int64_t trained = store_count(&model->store, NULL, true);
+    console_print("model    %s%s, %s parameters, %s of them trained", model->config->model_type,
+                  model->source->has_adapter ? " with LoRA" : "",
+                  label_count(store_count(&model->store, NULL, false)).text,
+                  label_count(trained).text);
+    if (trained > 0)
+        print_kinds(model);
     console_print("kernels  %s", device_description(engine->device));
     console_print("memory   bf16 %s%s, gradient_checkpointing %s",
                   model->type == TYPE_BF16 ? "on" : "off",

@@ -20,10 +20,13 @@ struct Layer {
     // Optional: takes room to remember `tokens` tokens while generating.
     void (*reserve_cache)(const Layer *layer, Device *device, NumberType type, int64_t tokens,
                           void *state);
+    Layer *inner; // optional: a layer that this one owns
 };
 
 typedef struct {
     LinearSpec input; // its outputs are all queries, all keys, all values
+    // Optional: makes the queries instead, each head's followed by a gate for that head's output.
+    LinearSpec gated_queries;
     LinearSpec output;
     const char *query_norm, *key_norm; // optional
     NormKind norm_kind;
@@ -34,3 +37,8 @@ typedef struct {
 Layer *attention_declare(Builder *builder, AttentionSpec spec);
 // With an input twice as wide as the output takes, the second half multiplies the activated first.
 Layer *mlp_declare(Builder *builder, LinearSpec input, LinearSpec output);
+// The operands of that activation.
+ActivateArgs mlp_activation(Activation function, Tensor projected, Tensor out);
+// `index` counts the layers of experts. The layer takes over the shared expert, which may be NULL.
+Layer *experts_declare(Builder *builder, int64_t index, Layer *shared_expert);
+Layer *delta_net_declare(Builder *builder);

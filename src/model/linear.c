@@ -24,36 +24,70 @@ static Parameter *declare_parts(Builder *builder, const LinearSpec *spec, bool b
     return first;
 }
 
-void linear_declare(Linear *linear, Builder *builder, LinearSpec spec) {
-    const AdapterConfig *config = &builder->source->adapter;
-    *linear = (Linear){.inputs = spec.inputs, .transposed = spec.transposed, .rank = config->rank};
-    linear->weight = declare_parts(builder, &spec, false);
-    linear->bias = spec.bias ? declare_parts(builder, &spec, true) : NULL;
-    LinearPart adapted[MOST_PARTS];
-    int count = 0;
-    for (int i = 0; i < MOST_PARTS && spec.parts[i].name; i++) {
-        if (builder_adapts(builder, spec.parts[i].name)) {
-            Parameter *a = builder_add_adapter(builder, spec.parts[i].name, 'A', linear->rank,
-                                               spec.inputs, count > 0);
-            linear->adapters[count] = (LinearAdapter){
-                .a = a, .first_output = linear->outputs, .key = random_key(0, a->name)};
-            adapted[count++] = spec.parts[i];
-        }
-        linear->outputs += spec.parts[i].outputs;
-    }
-    for (int i = 0; i < count; i++) {
-        linear->adapters[i].b = builder_add_adapter(builder, adapted[i].name, 'B',
-                                                    adapted[i].outputs, linear->rank, false);
-        linear->adapted_outputs += adapted[i].outputs;
-        linear->scale = adapter_scale(config);
-        linear->dropout = (float)config->dropout;
-    }
-    linear->adapter_count = count;
+static void add_adapter(Linear *linear, Builder *builder, LinearPart part, int64_t first_output,
+                        const char *target) {
+    char *whole = alloc_format("%s%s", builder->scope, target);
+    int64_t rank = adapter_rank(&builder->source->adapter, whole);
+    Parameter *a =
+        builder_add_adapter(builder, part.name, 'A',
+                            (Parameter){.shape = {2, {linear->experts * rank, linear->inputs}},
+                                        .joined = linear->adapter_count > 0});
+    linear->adapters[linear->adapter_count++] =
+        (LinearAdapter){a,
+                        NULL,
+                        first_output,
+                        part.outputs,
+                        linear->ranks,
+                        rank,
+                        adapter_scale(&builder->source->adapter, whole),
+                        random_key(0, a->name)};
+    linear->ranks += rank;
+    linear->adapted_outputs += part.outputs;
+    free(whole);
 }
 
-// From the first part's matrix to that of all parts.
+// After all A matrices, which must follow each other.
+static void complete_adapter(const Linear *linear, Builder *builder, LinearAdapter *adapter,
+                             const char *module) {
+    adapter->b = builder_add_adapter(
+        builder, module, 'B',
+        (Parameter){.shape = {2, {adapter->outputs, adapter->rank * linear->experts}},
+                    .interleaved = linear->experts});
+}
+
+void linear_adapt(Linear *linear, Builder *builder, const char *module, const char *target) {
+    add_adapter(linear, builder, (LinearPart){module, linear->outputs}, 0, target);
+    complete_adapter(linear, builder, linear->adapters, module);
+}
+
+void linear_declare(Linear *linear, Builder *builder, LinearSpec spec) {
+    *linear = (Linear){.inputs = spec.inputs,
+                       .experts = 1,
+                       .transposed = spec.transposed,
+                       .dropout = spec.is_router ? 0 : (float)builder->source->adapter.dropout};
+    linear->weight = declare_parts(builder, &spec, false);
+    linear->bias = spec.bias ? declare_parts(builder, &spec, true) : NULL;
+    const char *adapted[MOST_PARTS] = {0};
+    for (int i = 0; i < MOST_PARTS && spec.parts[i].name; i++) {
+        char *target = alloc_format(spec.is_router ? "%s.weight" : "%s", spec.parts[i].name);
+        adapted[linear->adapter_count] = spec.parts[i].name;
+        if (builder_adapts(builder, target, spec.is_router))
+            add_adapter(linear, builder, spec.parts[i], linear->outputs, target);
+        linear->outputs += spec.parts[i].outputs;
+        free(target);
+    }
+    for (int i = 0; i < linear->adapter_count; i++)
+        complete_adapter(linear, builder, &linear->adapters[i], adapted[i]);
+}
+
+static void multiply(const Pass *pass, MatmulArgs args) {
+    args.group_starts = pass->group_starts;
+    op_matmul(pass->stream, args);
+}
+
+// From the first part's matrix to that of all parts and experts.
 static Tensor all_weights(const Linear *linear, Tensor first) {
-    first.rows = linear->transposed ? linear->inputs : linear->outputs;
+    first.rows = linear->transposed ? linear->inputs : linear->experts * linear->outputs;
     return first;
 }
 
@@ -64,49 +98,54 @@ static Tensor all_biases(const Linear *linear, Tensor first) {
 }
 
 // Without dropout all A matrices are one product. With it, each has its own mask, as in PEFT.
-typedef struct {
-    int count;
-    int64_t width;
-    bool drops;
-} Groups;
-
-static Groups groups_of(const Linear *linear, const Pass *pass) {
-    if (pass->drops && linear->dropout > 0)
-        return (Groups){linear->adapter_count, linear->rank, true};
-    return (Groups){1, linear->adapter_count * linear->rank, false};
+static bool drops(const Linear *linear, const Pass *pass) {
+    return pass->drops && linear->dropout > 0;
 }
 
-static Tensor stacked(Tensor first, Groups groups) {
-    first.rows = groups.width;
+static int count_products(const Linear *linear, const Pass *pass) {
+    return drops(linear, pass) ? linear->adapter_count : 1;
+}
+
+static Tensor ranks_of(Tensor narrowed, const LinearAdapter *adapter) {
+    return tensor_cols(narrowed, adapter->first_rank, adapter->rank);
+}
+
+static Tensor product_ranks(const Linear *linear, const Pass *pass, Tensor narrowed, int product) {
+    return drops(linear, pass) ? ranks_of(narrowed, &linear->adapters[product]) : narrowed;
+}
+
+static Tensor as_a(const Linear *linear, Tensor first, Tensor ranks) {
+    first.rows = linear->experts * ranks.cols;
     return first;
 }
 
-static void drop(const Linear *linear, const Pass *pass, int group, Tensor out, Tensor x,
+static Tensor as_b(const LinearAdapter *adapter, Tensor stored) {
+    return tensor_view(stored, 0, tensor_count(stored) / adapter->rank, adapter->rank);
+}
+
+static void drop(const Linear *linear, const Pass *pass, int product, Tensor out, Tensor x,
                  bool accumulate) {
     op_dropout(pass->stream,
                (DropoutArgs){out, x, pass->sample_keys, pass->positions,
-                             random_bits(pass->dropout_key, linear->adapters[group].key),
+                             random_bits(pass->dropout_key, linear->adapters[product].key),
                              linear->dropout, accumulate});
 }
 
 static Tensor part_of(Tensor y, const LinearAdapter *adapter) {
-    return tensor_cols(y, adapter->first_output, adapter->b->shape.sizes[0]);
+    return tensor_cols(y, adapter->first_output, adapter->outputs);
 }
 
 static Tensor narrow(const Linear *linear, const Pass *pass, Tensor x) {
-    Groups groups = groups_of(linear, pass);
-    Tensor narrowed = pass_keep(pass, linear->adapter_count * linear->rank);
+    Tensor narrowed = pass_keep(pass, linear->ranks);
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    Tensor input = groups.drops ? pass_scratch(pass, linear->inputs) : x;
-    for (int i = 0; i < groups.count; i++) {
-        if (groups.drops)
+    Tensor input = drops(linear, pass) ? pass_scratch(pass, linear->inputs) : x;
+    for (int i = 0; i < count_products(linear, pass); i++) {
+        Tensor ranks = product_ranks(linear, pass, narrowed, i);
+        if (drops(linear, pass))
             drop(linear, pass, i, input, x, false);
-        op_matmul(pass->stream,
-                  (MatmulArgs){.c = tensor_cols(narrowed, i * groups.width, groups.width),
-                               .a = input,
-                               .b = stacked(parameter_value(linear->adapters[i].a), groups),
-                               .b_transposed = true,
-                               .scale = 1});
+        multiply(pass, (MatmulArgs){ranks, input,
+                                    as_a(linear, parameter_value(linear->adapters[i].a), ranks),
+                                    .b_transposed = true, .scale = 1});
     }
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
     return narrowed;
@@ -120,20 +159,16 @@ Tensor linear_forward(const Linear *linear, const Pass *pass, Tensor x, Tensor y
     // The adapter goes first: added to a sum already rounded to bf16, a small one would be lost.
     if (adapted && linear->adapted_outputs < linear->outputs)
         op_zero(pass->stream, (ZeroArgs){y});
-    for (int i = 0; i < linear->adapter_count; i++)
-        op_matmul(pass->stream,
-                  (MatmulArgs){.c = part_of(y, &linear->adapters[i]),
-                               .a = tensor_cols(narrowed, i * linear->rank, linear->rank),
-                               .b = parameter_value(linear->adapters[i].b),
-                               .b_transposed = true,
-                               .scale = linear->scale});
-    op_matmul(pass->stream, (MatmulArgs){.c = y,
-                                         .a = x,
-                                         .b = all_weights(linear, parameter_value(linear->weight)),
-                                         .bias = all_biases(linear, parameter_value(linear->bias)),
-                                         .b_transposed = !linear->transposed,
-                                         .accumulate = adapted,
-                                         .scale = 1});
+    for (int i = 0; i < linear->adapter_count; i++) {
+        const LinearAdapter *adapter = &linear->adapters[i];
+        multiply(pass, (MatmulArgs){part_of(y, adapter), ranks_of(narrowed, adapter),
+                                    as_b(adapter, parameter_value(adapter->b)),
+                                    .b_transposed = true, .scale = adapter->scale});
+    }
+    multiply(pass,
+             (MatmulArgs){y, x, all_weights(linear, parameter_value(linear->weight)),
+                          all_biases(linear, parameter_value(linear->bias)),
+                          .b_transposed = !linear->transposed, .accumulate = adapted, .scale = 1});
     return narrowed;
 }
 
@@ -143,8 +178,8 @@ bool linear_needs_input(const Linear *linear) {
 
 // gradient += scale * a^T b
 static void add_outer(const Pass *pass, Tensor gradient, Tensor a, Tensor b, float scale) {
-    op_matmul(pass->stream, (MatmulArgs){gradient, a, b, .a_transposed = true, .accumulate = true,
-                                         .scale = scale});
+    multiply(pass, (MatmulArgs){gradient, a, b, .a_transposed = true, .accumulate = true,
+                                .scale = scale});
 }
 
 static void adapters_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor narrowed,
@@ -153,27 +188,25 @@ static void adapters_backward(const Linear *linear, const Pass *pass, Tensor x, 
     Tensor d_narrowed = pass_scratch(pass, narrowed.cols);
     for (int i = 0; i < linear->adapter_count; i++) {
         const LinearAdapter *adapter = &linear->adapters[i];
-        add_outer(pass, parameter_gradient(adapter->b), part_of(d_y, adapter),
-                  tensor_cols(narrowed, i * linear->rank, linear->rank), linear->scale);
-        op_matmul(pass->stream,
-                  (MatmulArgs){tensor_cols(d_narrowed, i * linear->rank, linear->rank),
-                               part_of(d_y, adapter), parameter_value(adapter->b),
-                               .scale = linear->scale});
+        add_outer(pass, as_b(adapter, parameter_gradient(adapter->b)), part_of(d_y, adapter),
+                  ranks_of(narrowed, adapter), adapter->scale);
+        multiply(pass,
+                 (MatmulArgs){ranks_of(d_narrowed, adapter), part_of(d_y, adapter),
+                              as_b(adapter, parameter_value(adapter->b)), .scale = adapter->scale});
     }
-    Groups groups = groups_of(linear, pass);
-    Tensor spare = groups.drops ? pass_scratch(pass, linear->inputs) : (Tensor){0};
-    for (int i = 0; i < groups.count; i++) {
+    bool dropped = drops(linear, pass);
+    Tensor spare = dropped ? pass_scratch(pass, linear->inputs) : (Tensor){0};
+    for (int i = 0; i < count_products(linear, pass); i++) {
         const Parameter *a = linear->adapters[i].a;
-        Tensor d_group = tensor_cols(d_narrowed, i * groups.width, groups.width);
-        if (groups.drops)
+        Tensor d_ranks = product_ranks(linear, pass, d_narrowed, i);
+        if (dropped)
             drop(linear, pass, i, spare, x, false);
-        add_outer(pass, stacked(parameter_gradient(a), groups), d_group, groups.drops ? spare : x,
+        add_outer(pass, as_a(linear, parameter_gradient(a), d_ranks), d_ranks, dropped ? spare : x,
                   1);
-        op_matmul(pass->stream,
-                  (MatmulArgs){groups.drops ? spare : d_x, d_group,
-                               stacked(parameter_value(a), groups),
-                               .accumulate = accumulate && !groups.drops, .scale = 1});
-        if (groups.drops)
+        multiply(pass, (MatmulArgs){dropped ? spare : d_x, d_ranks,
+                                    as_a(linear, parameter_value(a), d_ranks),
+                                    .accumulate = accumulate && !dropped, .scale = 1});
+        if (dropped)
             drop(linear, pass, i, d_x, spare, accumulate || i > 0);
     }
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
@@ -189,8 +222,7 @@ void linear_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor na
                     (SumRowsArgs){all_biases(linear, parameter_gradient(linear->bias)), d_y});
     if (linear->adapter_count > 0)
         adapters_backward(linear, pass, x, narrowed, d_y, d_x, accumulate);
-    op_matmul(pass->stream,
-              (MatmulArgs){d_x, d_y, all_weights(linear, parameter_value(linear->weight)),
-                           .b_transposed = linear->transposed,
-                           .accumulate = accumulate || linear->adapter_count > 0, .scale = 1});
+    multiply(pass, (MatmulArgs){d_x, d_y, all_weights(linear, parameter_value(linear->weight)),
+                                .b_transposed = linear->transposed,
+                                .accumulate = accumulate || linear->adapter_count > 0, .scale = 1});
 }

@@ -14,9 +14,9 @@ typedef struct {
     Tensor input_narrowed, output_narrowed;
 } State;
 
-static ActivateArgs activation(const Mlp *self, Tensor projected, Tensor out) {
-    int64_t width = self->output.inputs;
-    return (ActivateArgs){self->function, out, tensor_cols(projected, 0, width),
+ActivateArgs mlp_activation(Activation function, Tensor projected, Tensor out) {
+    int64_t width = out.cols;
+    return (ActivateArgs){function, out, tensor_cols(projected, 0, width),
                           projected.cols > width ? tensor_cols(projected, width, width)
                                                  : (Tensor){0}};
 }
@@ -27,7 +27,7 @@ static void forward(const Layer *layer, const Pass *pass, Tensor x, Tensor y, vo
     state->projected = pass_keep(pass, self->input.outputs);
     state->input_narrowed = linear_forward(&self->input, pass, x, state->projected);
     Tensor activated = pass_scratch(pass, self->output.inputs);
-    op_activate(pass->stream, activation(self, state->projected, activated));
+    op_activate(pass->stream, mlp_activation(self->function, state->projected, activated));
     state->output_narrowed = linear_forward(&self->output, pass, activated, y);
 }
 
@@ -35,7 +35,8 @@ static void backward(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y,
                      const void *memory) {
     const Mlp *self = (const Mlp *)layer;
     const State *state = memory;
-    ActivateArgs args = activation(self, state->projected, pass_scratch(pass, self->output.inputs));
+    ActivateArgs args =
+        mlp_activation(self->function, state->projected, pass_scratch(pass, self->output.inputs));
     Tensor d_activated = pass_scratch(pass, self->output.inputs);
     if (linear_needs_input(&self->output))
         op_activate(pass->stream, args);

@@ -30,11 +30,14 @@ void model_lay_out(Model *model, Device *device, int64_t positions) {
 void model_free(Model *model) {
     if (!model)
         return;
-    for (int64_t i = 0; i < model->branch_count; i++)
+    for (int64_t i = 0; i < model->branch_count; i++) {
+        free(model->branches[i].layer->inner);
         free(model->branches[i].layer);
+    }
     free(model->branches);
     store_free(&model->store);
-    string_list_free(&model->adapter_targets);
+    string_list_free(&model->adapter_targets.modules);
+    string_list_free(&model->adapter_targets.parameters);
     free(model);
 }
 
@@ -125,6 +128,7 @@ Tensor model_forward(Model *model, const Pass *pass, Tape *tape) {
 static void recompute_block(const Model *model, const Pass *pass, Tape *tape, int64_t first) {
     Pass again = *pass;
     again.keeping = KEEP_ALL;
+    again.routing = (Tensor){0};
     Tensor hidden = tape->inputs[first];
     for (int i = 0; i < BLOCK_LAYERS; i++) {
         Tensor next = i + 1 < BLOCK_LAYERS ? take_stream(model, pass, MEMORY_SAVED) : (Tensor){0};

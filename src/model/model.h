@@ -20,7 +20,8 @@ typedef struct {
     Branch *branches; // BLOCK_LAYERS a block
     int64_t branch_count;
     Tensor rotary;
-    StringList adapter_targets;
+    int64_t sparse_layers;
+    AdapterTargets adapter_targets;
 } Model;
 
 // Declares the layers and parameters; takes no device memory. The source must outlive the model.

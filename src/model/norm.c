@@ -6,13 +6,14 @@ static Parameter *declare(Builder *builder, const char *module, const char *endi
                           float start) {
     char *name = alloc_format("%s.%s", module, ending);
     Parameter *parameter = builder_vector(builder, name, width, start);
+    parameter->kind = "norms";
     free(name);
     return parameter;
 }
 
 Norm norm_declare(Builder *builder, NormKind kind, const char *name, int64_t width) {
     Norm norm = {.kind = kind, .epsilon = (float)builder->config->norm_epsilon};
-    norm.weight = declare(builder, name, "weight", width, 1);
+    norm.weight = declare(builder, name, "weight", width, kind != NORM_RMS_OFFSET);
     if (kind == NORM_LAYER)
         norm.bias = declare(builder, name, "bias", width, 0);
     return norm;
@@ -23,6 +24,7 @@ static Normalisation of(const Norm *norm, Tensor x) {
                            .weight = parameter_value(norm->weight),
                            .bias = parameter_value(norm->bias),
                            .epsilon = norm->epsilon,
+                           .weight_offset = norm->kind == NORM_RMS_OFFSET,
                            .centred = norm->kind == NORM_LAYER};
 }
 

@@ -6,7 +6,8 @@
 
 typedef enum {
     NORM_RMS,
-    NORM_LAYER, // centred, with a bias
+    NORM_RMS_OFFSET, // whose gain is one more than its weight
+    NORM_LAYER,      // centred, with a bias
 } NormKind;
 
 typedef struct {

@@ -64,10 +64,11 @@ void store_release(ParameterStore *store, int unit) {
     add_holders(store, unit, -1);
 }
 
-int64_t store_count(const ParameterStore *store, bool trained_only) {
+int64_t store_count(const ParameterStore *store, const char *kind, bool trained_only) {
     int64_t total = 0;
     for (int64_t i = 0; i < store->count; i++)
-        if (store->parameters[i]->trains || !trained_only)
+        if ((store->parameters[i]->trains || !trained_only) &&
+            (!kind || strcmp(kind, store->parameters[i]->kind) == 0))
             total += shape_count(store->parameters[i]->shape);
     return total;
 }

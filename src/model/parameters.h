@@ -17,7 +17,7 @@ typedef struct {
     int holders;
 } Bucket;
 
-typedef enum { START_CONSTANT, START_NORMAL, START_UNIFORM } Distribution;
+typedef enum { START_CONSTANT, START_NORMAL, START_UNIFORM, START_LOG_OF_UNIFORM } Distribution;
 
 // The values of a parameter that no file holds.
 typedef struct {
@@ -32,7 +32,11 @@ typedef struct {
     NumberType type;
     bool trains, decays, in_adapter;
     bool joined; // follows the parameter before it without a gap, so that one product takes both
+    // If above 1, memory holds that many equal parts one after another, and a file holds their
+    // elements in turn.
+    int64_t interleaved;
     Start start;
+    const char *kind; // for the table at the start
     Bucket *bucket;
     int64_t first;
 } Parameter;
@@ -50,7 +54,8 @@ Parameter *store_add(ParameterStore *store, int unit, Parameter parameter);
 void store_lay_out(ParameterStore *store, Device *device);
 void store_acquire(ParameterStore *store, int unit);
 void store_release(ParameterStore *store, int unit);
-int64_t store_count(const ParameterStore *store, bool trained_only);
+// Of one kind, or of all with NULL.
+int64_t store_count(const ParameterStore *store, const char *kind, bool trained_only);
 void store_free(ParameterStore *store);
 
 // For layers: a matrix whose columns are the last dimension. Absent for a NULL parameter, and for

@@ -20,7 +20,11 @@ typedef struct {
     bool caches;  // generation: the layers remember the tokens of earlier passes
     int64_t past; // how many those are
 
+    float balance_weight; // of each token's balance loss in each layer of experts
+    Tensor routing;       // optional: a row of RouteArgs.statistics for each layer of experts
+
     BatchShape shape;
+    Tensor group_starts; // while the rows are assignments to experts
     Tensor ids, positions, sample_keys, sample_starts, label_rows, targets; // as in a Batch
     int64_t marks[3];
 } Pass;

@@ -25,6 +25,10 @@ const StoredTensor *source_find_tensor(const TensorFiles *files, const char *nam
     return found;
 }
 
+bool source_is_other_tower(const char *name) {
+    return strstr(name, "model.visual.") || string_starts_with(name, "mtp.");
+}
+
 static bool open_adapter(ModelSource *source, HubFiles files, Error *error) {
     source->has_adapter = true;
     return adapter_config_read(&source->adapter, source->adapter_folder, error) &&
@@ -151,8 +155,9 @@ bool source_open_text(ModelSource *source, const Settings *settings, Error *erro
 }
 
 void source_plan_adapter(ModelSource *source, const Settings *settings) {
-    static const char *const keys[] = {"lora_r", "lora_alpha", "lora_dropout",
-                                       "lora_target_modules", "use_rslora"};
+    static const char *const keys[] = {
+        "lora_r",    "lora_alpha", "lora_dropout", "lora_target_modules", "lora_target_parameters",
+        "use_rslora"};
     bool is_new = settings->use_peft && !source->has_adapter;
     for (int i = 0; !is_new && i < COUNT_OF(keys); i++)
         if (settings_given(settings, keys[i]))
@@ -171,7 +176,14 @@ void source_plan_adapter(ModelSource *source, const Settings *settings) {
     source->adapter.rslora = settings->use_rslora;
     for (int64_t i = 0; i < settings->lora_target_modules.count; i++)
         string_list_add(&source->targets, settings->lora_target_modules.items[i]);
-    if (source->targets.count > 0)
+    for (int64_t i = 0; i < settings->lora_target_parameters.count; i++)
+        string_list_add(&source->adapter.target_parameters,
+                        settings->lora_target_parameters.items[i]);
+    if (source->adapter.target_parameters.count > 0 && source->targets.count > 0 &&
+        settings->lora_dropout > 0)
+        console_notice("lora_dropout applies only to lora_target_modules, and is saved as 0 so "
+                       "that PEFT loads the adapter.");
+    if (source->targets.count + source->adapter.target_parameters.count > 0)
         return;
     if (source->config.family == FAMILY_GPT2) {
         string_list_add(&source->targets, "c_attn");

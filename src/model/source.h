@@ -34,5 +34,7 @@ void source_plan_adapter(ModelSource *source, const Settings *settings);
 bool source_fingerprint(const ModelSource *source, uint64_t *fingerprint, Error *error);
 void source_close(ModelSource *source);
 
+// Whether a tensor belongs to the vision or the multi-token model, which pass through untouched.
+bool source_is_other_tower(const char *name);
 // Also under the other prefixes that transformers' classes put before the same tensor.
 const StoredTensor *source_find_tensor(const TensorFiles *files, const char *name);

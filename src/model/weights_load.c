@@ -4,6 +4,8 @@
 #include "base/console.h"
 #include "base/random.h"
 
+#include <math.h>
+
 enum { BLOCK = 1 << 20 }; // elements
 
 const StoredTensor *weights_find(const Model *model, const TensorFiles *files,
@@ -70,7 +72,7 @@ static bool check_unused(const Model *model, bool in_adapter, Error *error) {
     const StoredTensor *first = NULL;
     int64_t count = 0;
     for (int64_t i = 0; i < files->count; i++)
-        if (unused[i] && count++ == 0)
+        if (unused[i] && !source_is_other_tower(files->tensors[i].name) && count++ == 0)
             first = &files->tensors[i];
     free(unused);
     if (in_adapter && first)
@@ -101,6 +103,19 @@ bool weights_check(const Model *model, Error *error) {
     return check_unused(model, true, error) && check_unused(model, false, error);
 }
 
+static double draw_one(Start start, uint64_t key, int64_t index) {
+    switch (start.distribution) {
+    case START_NORMAL:
+        return start.scale * random_normal(key, index);
+    case START_UNIFORM:
+        return start.scale * (2 * random_uniform(key, index) - 1);
+    case START_LOG_OF_UNIFORM:
+        return log(0.01 + (start.scale - 0.01) * random_uniform(key, index));
+    default:
+        return start.scale;
+    }
+}
+
 static void draw(const Parameter *parameter, uint64_t seed, int64_t first, int64_t count,
                  float *values) {
     Start start = parameter->start;
@@ -108,35 +123,49 @@ static void draw(const Parameter *parameter, uint64_t seed, int64_t first, int64
     int64_t cols = parameter->shape.sizes[parameter->shape.dimensions - 1];
 #pragma omp parallel for if (count == BLOCK)
     for (int64_t i = 0; i < count; i++) {
-        float unit = start.distribution == START_NORMAL ? random_normal(key, first + i)
-                     : start.distribution == START_UNIFORM
-                         ? (float)(2 * random_uniform(key, first + i) - 1)
-                         : 1;
-        values[i] = (first + i) / cols + 1 == start.zero_row ? 0 : start.scale * unit;
+        values[i] =
+            (first + i) / cols + 1 == start.zero_row ? 0 : (float)draw_one(start, key, first + i);
     }
+}
+
+// The values are in the file's order, and hold as many of each interleaved part.
+static bool upload(const Parameter *parameter, Copy copy, int64_t first, int64_t count,
+                   const float *values, Stream *stream, Error *error) {
+    int64_t parts = size_max(parameter->interleaved, 1);
+    int64_t part_size = shape_count(parameter->shape) / parts;
+    float *picked = alloc_resize(NULL, parts > 1 ? count / parts : 0, sizeof *picked);
+    void *converted = alloc_resize(NULL, count / parts, sizeof(float));
+    bool ok = true;
+    for (int64_t part = 0; ok && part < parts; part++) {
+        Tensor range =
+            parameter_range(parameter, copy, part * part_size + first / parts, count / parts);
+        for (int64_t i = 0; parts > 1 && i < range.cols; i++)
+            picked[i] = values[i * parts + part];
+        type_convert(converted, range.type, parts > 1 ? picked : values, TYPE_F32, range.cols);
+        op_upload(stream, (UploadArgs){range, converted});
+        ok = stream_wait(stream, error);
+    }
+    free(picked);
+    free(converted);
+    return ok;
 }
 
 // From `stored`, or at random if that is NULL.
 static bool fill(const Parameter *parameter, Copy copy, const StoredTensor *stored, uint64_t seed,
                  Stream *stream, Error *error) {
     int64_t total = shape_count(parameter->shape);
-    float *drawn = stored ? NULL : alloc_resize(NULL, size_min(total, BLOCK), sizeof *drawn);
-    void *block = alloc_resize(NULL, size_min(total, BLOCK), sizeof(float));
+    int64_t most = size_round_up(size_min(total, BLOCK), size_max(parameter->interleaved, 1));
+    float *values = alloc_resize(NULL, most, sizeof *values);
     bool ok = true;
-    for (int64_t first = 0; ok && first < total; first += BLOCK) {
-        Tensor range = parameter_range(parameter, copy, first, size_min(BLOCK, total - first));
-        if (stored) {
-            ok = stored_tensor_read(stored, first, range.cols, range.type, block, error);
-        } else {
-            draw(parameter, seed, first, range.cols, drawn);
-            type_convert(block, range.type, drawn, TYPE_F32, range.cols);
-        }
-        if (ok)
-            op_upload(stream, (UploadArgs){range, block});
-        ok = ok && stream_wait(stream, error);
+    for (int64_t first = 0; ok && first < total; first += most) {
+        int64_t count = size_min(most, total - first);
+        if (stored)
+            ok = stored_tensor_read(stored, first, count, TYPE_F32, values, error);
+        else
+            draw(parameter, seed, first, count, values);
+        ok = ok && upload(parameter, copy, first, count, values, stream, error);
     }
-    free(block);
-    free(drawn);
+    free(values);
     if (copy == COPY_MASTER && parameter->trains && parameter->type != TYPE_F32)
         op_add(stream, (AddArgs){.out = parameter_range(parameter, COPY_VALUE, 0, total),
                                  .x = parameter_range(parameter, COPY_MASTER, 0, total)});

@@ -42,6 +42,30 @@ static bool all_finite(const float *values, int64_t count) {
     return !faults;
 }
 
+// In the file's order.
+static bool download(Origin origin, int64_t first, int64_t count, float *values, Stream *stream,
+                     Error *error) {
+    int64_t parts = origin.parameter->interleaved;
+    if (parts <= 1) {
+        op_download(stream, (DownloadArgs){values, parameter_range(origin.parameter, origin.copy,
+                                                                   first, count)});
+        return stream_wait(stream, error);
+    }
+    int64_t part_size = shape_count(origin.parameter->shape) / parts;
+    int64_t span = size_divide_up(first + count, parts) - first / parts;
+    float *spans = alloc_zeroed(parts * span, sizeof *spans);
+    for (int64_t part = 0; part < parts; part++)
+        op_download(stream,
+                    (DownloadArgs){spans + part * span,
+                                   parameter_range(origin.parameter, origin.copy,
+                                                   part * part_size + first / parts, span)});
+    bool ok = stream_wait(stream, error);
+    for (int64_t i = first; i < first + count; i++)
+        values[i - first] = spans[i % parts * span + i / parts - first / parts];
+    free(spans);
+    return ok;
+}
+
 static bool produce(void *context, int64_t index, int64_t first_byte, int64_t size, void *out,
                     Error *error) {
     const Output *output = context;
@@ -50,11 +74,8 @@ static bool produce(void *context, int64_t index, int64_t first_byte, int64_t si
         return stored_tensor_read_bytes(origin.passed, first_byte, size, out, error);
     int64_t count = size / type_size(output->type);
     float *values = output->type == TYPE_F32 ? out : alloc_resize(NULL, count, sizeof *values);
-    op_download(
-        output->stream,
-        (DownloadArgs){values, parameter_range(origin.parameter, origin.copy,
-                                               first_byte / type_size(output->type), count)});
-    bool ok = stream_wait(output->stream, error) &&
+    bool ok = download(origin, first_byte / type_size(output->type), count, values, output->stream,
+                       error) &&
               (all_finite(values, count) ||
                fail_runtime(error,
                             "%s is no longer finite, so it was not saved. Lower learning_rate, and "
@@ -80,8 +101,9 @@ static bool output_write(Output *output, const char *folder, const char *stem, E
 }
 
 static void add_unused(Output *output, const Model *model) {
-    const TensorFiles *base = &model->source->weights;
-    bool *unused = weights_unused(model, false);
+    const ModelSource *source = model->source;
+    const TensorFiles *base = source->has_adapter ? &source->adapter_weights : &source->weights;
+    bool *unused = weights_unused(model, source->has_adapter);
     for (int64_t i = 0; i < base->count; i++) {
         if (!unused[i])
             continue;
@@ -104,7 +126,8 @@ static bool copy_generation_config(const char *from, const char *to, Error *erro
 bool weights_save(const Model *model, Stream *stream, NumberType type, const char *folder,
                   Error *error) {
     const ModelSource *source = model->source;
-    Output output = output_create(stream, type, model->store.count + source->weights.count);
+    Output output = output_create(
+        stream, type, model->store.count + source->weights.count + source->adapter_weights.count);
     for (int64_t i = 0; i < model->store.count; i++) {
         const Parameter *parameter = model->store.parameters[i];
         // Under the name that it came with, so that whatever loaded the base loads the result.
@@ -113,11 +136,10 @@ bool weights_save(const Model *model, Stream *stream, NumberType type, const cha
             add_copy(&output, alloc_string(stored ? stored->name : parameter->name), parameter,
                      COPY_MASTER);
     }
+    add_unused(&output, model);
     if (source->has_adapter)
         return output_write(&output, folder, ADAPTER_STEM, error) &&
-               adapter_config_write(&source->adapter, &model->adapter_targets,
-                                    model->config->family == FAMILY_GPT2, folder, error);
-    add_unused(&output, model);
+               adapter_config_write(&source->adapter, &model->adapter_targets, folder, error);
     return output_write(&output, folder, MODEL_STEM, error) &&
            model_config_write(model->config, type_name(type), folder, error) &&
            copy_generation_config(source->folder, folder, error);

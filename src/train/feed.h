@@ -9,13 +9,21 @@ typedef struct {
     int64_t batch_rows;
     BatchShape worst;
     bool trains;
+    double balance_weight; // router_aux_loss_coef
     Batch batch;
     float *weights, *losses; // for each label
+    // For each layer of experts, RouteArgs.statistics of a micro-batch, and their sums.
+    float *routing;
+    double *routing_sums;
 } Feed;
 
 typedef struct {
     double loss; // summed over the labels
     int64_t tokens, labels;
+    // Only where a feed trains experts:
+    double balance;       // the balance loss, a mean over tokens and layers
+    double busiest_load;  // of any expert in any layer, where an even share is 1
+    int64_t idle_experts; // that got no token, in all layers
 } FeedTotals;
 
 // The data set may be NULL.

@@ -62,7 +62,8 @@ static bool take_step(Trainer *trainer, Step *step, Error *error) {
         return false;
     step->seconds = clock_seconds() - start;
     trainer->step = number;
-    trainer->loss = step->totals.loss / (double)step->totals.labels;
+    trainer->loss = step->totals.loss / (double)step->totals.labels +
+                    trainer->settings->router_aux_loss_coef * step->totals.balance;
     trainer->eval_loss = NAN;
     stop_note_progress();
     return true;
@@ -96,6 +97,11 @@ static bool log_step(Trainer *trainer, const Step *step, Error *error) {
                         (json_int_t)step->totals.labels, "step_seconds", step->seconds,
                         "tokens_per_second", (double)step->totals.tokens / step->seconds,
                         "memory_bytes", (json_int_t)device_total_bytes(trainer->engine.device)));
+    if (trainer->engine.model->sparse_layers > 0)
+        json_object_update_new(line,
+                               json_pack("{s:f, s:f, s:I}", "aux_loss", step->totals.balance,
+                                         "max_expert_load", step->totals.busiest_load,
+                                         "idle_experts", (json_int_t)step->totals.idle_experts));
     bool ok = metrics_append(&trainer->metrics, line, error);
     json_decref(line);
     return ok;
@@ -210,7 +216,7 @@ static void explain_end(const Trainer *trainer, Error *error) {
 }
 
 bool trainer_complete(Trainer *trainer, Error *error) {
-    double checkpoint_bytes = 12 * (double)store_count(&trainer->engine.model->store, true);
+    double checkpoint_bytes = 12 * (double)store_count(&trainer->engine.model->store, NULL, true);
     Pace pace = {.saved_at = clock_seconds(),
                  .save_seconds = checkpoint_bytes / cautious_write_rate};
     stop_defer();

@@ -21,16 +21,19 @@ static void create_feeds(Trainer *trainer) {
                 (OrderOptions){settings->packing ? settings->max_length : 0,
                                settings->shuffle_dataset, settings->seed},
                 batch, true);
+    trainer->training.balance_weight = settings->router_aux_loss_coef;
     feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0}, eval_batch, false);
     trainer->schedule = schedule_create(settings, order_rows(trainer->training.order));
 }
 
 static bool open_inputs(Trainer *trainer, Error *error) {
-    const Settings *settings = trainer->settings;
+    Settings *settings = trainer->settings;
     ModelSource *source = &trainer->source;
     if (!source_open(source, settings, HUB_WEIGHTS, error))
         return false;
     source_plan_adapter(source, settings);
+    if (!settings_given(settings, "router_aux_loss_coef"))
+        settings->router_aux_loss_coef = source->config.experts.balance_weight;
     ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
     uint64_t model = 0;
     if (!codec_open(&trainer->codec, settings, source->folder, source->adapter_folder, error) ||

@@ -13,7 +13,7 @@ bool train_run(Settings *settings, json_t **result, Error *error);
 
 // Shared by trainer.c, which sets a run up, and steps.c, which takes it to its end.
 typedef struct {
-    const Settings *settings;
+    Settings *settings;
     double started_at;
     RunFolder folder;
     ModelSource source;

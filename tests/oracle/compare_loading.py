@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 
 def load_full(base, result):
     named = getattr(transformers, transformers.AutoConfig.from_pretrained(base).architectures[0])
-    model, report = named.from_pretrained(result, dtype=torch.float32, output_loading_info=True)
+    model, report = named.from_pretrained(
+        result, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
     assert not any(report.values()), report
     return model
 
@@ -35,6 +37,15 @@ def main():
             "default targets": {"use_peft": True},
             "stored adapter": {"adapter_name_or_path": base / "adapter"},
         }
+        if "moe" in name:
+            experts = {
+                "use_peft": True,
+                "lora_target_parameters": "experts.gate_up_proj,experts.down_proj",
+            }
+            modes["experts and modules"] = experts | {"lora_target_modules": "all-linear"}
+            modes["one stack and the router"] = experts | {
+                "lora_target_parameters": "down_proj,gate.weight"
+            }
         for mode, settings in modes.items():
             with tempfile.TemporaryDirectory() as folder:
                 result = Path(folder, "run")

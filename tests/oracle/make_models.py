@@ -25,6 +25,7 @@ SETTINGS = {
     "shuffle_dataset": False,
     "logging_steps": 1,
     "bf16": False,
+    "router_aux_loss_coef": 0.05,
 }
 LENGTHS = [7, 63, 2, 301, 64, 17, 65, 129, 3, 40, 128, 11, 33, 5]
 PROMPT = "Firn is old snow. " * 30  # longer than the chunks in which firn reads a prompt
@@ -90,7 +91,60 @@ MODELS = {
         },
     ),
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
+HYBRID = DECODER | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    # With less, the norm of a tiny head's first output makes gradients in bf16 erratic, PyTorch's too.
+    "rms_norm_eps": 0.02,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.375,
+        "mrope_section": [1, 1, 1],
+    },
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_heads": 1,
+    "patch_size": 2,
+    "out_hidden_size": 18,
+    "num_position_embeddings": 4,
+}
+MODELS |= {
+    "qwen3_moe": (
+        torch.bfloat16,
+        DECODER
+        | EXPERTS
+        | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "qwen3_5": (
+        torch.bfloat16,
+        HYBRID | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    ),
+    "qwen3_5_moe": (
+        torch.bfloat16,
+        {
+            "model_type": "qwen3_5_moe",
+            "vision_config": VISION,
+            "text_config": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9},
+        },
+    ),
+}
+BOTH_STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 ADAPTERS = {
+    "qwen3": {
+        "target_modules": "all-linear",
+        "rank_pattern": {"k_proj": 2},
+        "alpha_pattern": {"1.mlp.up_proj": 9},
+    },
+    "qwen3_5_moe": {"target_modules": "all-linear", "target_parameters": BOTH_STACKS},
     "llama": {
         "target_modules": ["k_proj", "v_proj", "up_proj", "0.self_attn.o_proj"],
         "use_rslora": True,
@@ -124,18 +178,47 @@ def as_transformers_4(folder):
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def model_class(config):
+    multimodal = hasattr(config, "vision_config")
+    return (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
+    )
+
+
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
-def mean_loss(model, samples):
+def run_alone(model, sample):
+    """The summed loss, and the balance loss as a mean over the layers times the sample's tokens."""
+    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
+    routings = []
+    hooks = [
+        router.register_forward_hook(lambda _, __, out: routings.append(out)) for router in routers
+    ]
+    logits = model(input_ids=torch.tensor([sample["input_ids"]]), use_cache=False).logits[0]
+    for hook in hooks:
+        hook.remove()
+    balance = 0
+    for router_logits, _, chosen in routings:
+        experts = router_logits.shape[-1]
+        shares = torch.bincount(chosen.flatten(), minlength=experts) / len(chosen)
+        balance = balance + experts * (router_logits.softmax(-1) @ shares).sum() / len(routings)
+    labels = torch.tensor(sample["labels"][1:])
+    return torch.nn.functional.cross_entropy(logits[:-1], labels, reduction="sum"), balance
+
+
+def mean_loss(model, samples, balance_weight=0):
     """Each sample runs alone, which is what packing must equal."""
-    total = 0
-    for sample in samples:
-        logits = model(input_ids=torch.tensor([sample["input_ids"]]), use_cache=False).logits[0]
-        labels = torch.tensor(sample["labels"][1:])
-        total = total + torch.nn.functional.cross_entropy(logits[:-1], labels, reduction="sum")
-    return total / sum(label != -100 for sample in samples for label in sample["labels"][1:])
+    losses, balances = zip(*(run_alone(model, sample) for sample in samples), strict=True)
+    labels = sum(label != -100 for sample in samples for label in sample["labels"][1:])
+    tokens = sum(len(sample["input_ids"]) for sample in samples)
+    return sum(losses) / labels + balance_weight * sum(balances) / tokens
 
 
 def train(model, samples):
@@ -153,7 +236,7 @@ def train(model, samples):
     batches = [samples[first : first + 6] for first in range(0, len(samples), 6)]
     steps = []
     for step in range(SETTINGS["max_steps"]):
-        loss = mean_loss(model, batches[step % len(batches)])
+        loss = mean_loss(model, batches[step % len(batches)], SETTINGS["router_aux_loss_coef"])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), SETTINGS["max_grad_norm"])
         rate = schedule.get_last_lr()[0]
@@ -176,11 +259,17 @@ def continue_prompt(model):
 def make_model(name, dtype, config, samples):
     folder = FOLDER / name
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**config)
-    )
+    config = transformers.AutoConfig.for_model(**config)
+    model = model_class(config).from_config(config)
     shake(model.parameters())
-    model.to(dtype).save_pretrained(folder, max_shard_size="12KB" if name == "llama" else "1GB")
+    for key, weight in model.named_parameters():
+        if key.endswith("A_log"):  # from a memory that outlasts a chunk to one of a single token
+            weight.data = torch.tensor([-5.0, -3.0, -1.0, 2.5])
+    model.to(dtype).save_pretrained(
+        folder,
+        max_shard_size="12KB" if name == "llama" else "1GB",
+        save_original_format=name != "qwen3_5_moe",  # that one's experts are fused on disk
+    )
     (folder / "generation_config.json").unlink()
     if name == "llama":
         as_transformers_4(folder)
@@ -189,6 +278,12 @@ def make_model(name, dtype, config, samples):
     shake(weight for weight in adapted.parameters() if weight.requires_grad)
     adapted.peft_config["default"].base_model_name_or_path = None
     adapted.base_model.model.name_or_path = None
+    for key in ("target_modules", "target_parameters"):  # sets, which would be saved in any order
+        setattr(
+            adapted.peft_config["default"],
+            key,
+            sorted(getattr(adapted.peft_config["default"], key) or []) or None,
+        )
     adapted.save_pretrained(folder / "adapter")
     (folder / "adapter" / "README.md").unlink()
     expected = {

@@ -49,7 +49,7 @@ json_t *expect_json(Run run);
 // Followed by a model's name, a short run in float32 whose steps PyTorch has taken too.
 #define TRAIN_FIXTURE                                                                              \
     "train " MODELS "/run.yaml --dataset_name " SAMPLES " --model_name_or_path " MODELS "/"
-#define MODEL_NAMES "gpt2", "llama", "qwen2", "qwen3"
+#define MODEL_NAMES "gpt2", "llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"
 
 json_t *parse_lines(const char *text); // a list with each line's JSON
 json_t *read_lines(const char *path);

@@ -59,7 +59,7 @@ static double run_rows(Bench *bench, int64_t first, int64_t count) {
     expect_ok(
         feed_run(&bench->feed, &bench->engine, (RowRange){0, first, count}, 5, &totals, &error),
         &error);
-    return totals.loss / (double)totals.labels;
+    return totals.loss / (double)totals.labels + bench->feed.balance_weight * totals.balance;
 }
 
 // Samples 1 and 4 are the same, between different neighbours of the same lengths.
@@ -77,6 +77,7 @@ static const char *write_neighbours(void) {
     return path;
 }
 
+// The first tokens count too, which a leaking convolution or recurrent state would change most.
 TEST(a_sample_sees_nothing_of_its_neighbours) {
     enum { BEFORE = 66, OWN = 149 }; // labels
     const char *data = write_neighbours();
@@ -101,35 +102,64 @@ static void move(Bench *bench, Tensor weights, float *values, const float *direc
     op_upload(bench->engine.stream, (UploadArgs){weights, values});
 }
 
-// PyTorch draws other masks, so here the oracle is the loss's own slope along the gradient.
+enum { MOST_VALUES = 256 };
+
+// Returns its norm.
+static double find_gradient(Bench *bench, const Parameter *parameter, float gradient[MOST_VALUES]) {
+    Tensor range = parameter_range(parameter, COPY_GRADIENT, 0, shape_count(parameter->shape));
+    assert_true(range.cols <= MOST_VALUES);
+    op_zero(bench->engine.stream, (ZeroArgs){range});
+    run_rows(bench, 0, 3);
+    op_download(bench->engine.stream, (DownloadArgs){gradient, range});
+    assert_true(stream_wait(bench->engine.stream, &(Error){0}));
+    double norm = 0;
+    for (int64_t i = 0; i < range.cols; i++)
+        norm = hypot(norm, gradient[i]);
+    return norm;
+}
+
+// The loss's slope along the gradient is the gradient's norm.
+static void expect_slope(Bench *bench, const Parameter *parameter, double step) {
+    float values[MOST_VALUES] = {0};
+    float gradient[MOST_VALUES] = {0};
+    Tensor weights = parameter_range(parameter, COPY_MASTER, 0, shape_count(parameter->shape));
+    op_download(bench->engine.stream, (DownloadArgs){values, weights});
+    double norm = find_gradient(bench, parameter, gradient);
+    move(bench, weights, values, gradient, step / norm);
+    double above = run_rows(bench, 0, 3);
+    move(bench, weights, values, gradient, -2 * step / norm);
+    expect_close((above - run_rows(bench, 0, 3)) / (2 * step), norm, 0.01);
+}
+
+// PyTorch draws other masks, so it can't be the oracle here.
 TEST(the_gradient_under_dropout_is_the_slope_of_the_loss) {
     Bench bench;
     bench_open(&bench, "qwen3", SAMPLES, SWITCH_OFF, 0.4);
     const ParameterStore *store = &bench.engine.model->store;
-    Stream *stream = bench.engine.stream;
-    for (int64_t i = 0; i < store->count; i++) {
-        const Parameter *parameter = store->parameters[i];
-        float values[256] = {0};
-        float gradient[256] = {0};
-        int64_t count = shape_count(parameter->shape);
-        if (!parameter->trains)
-            continue;
-        assert_true(count <= COUNT_OF(values));
-        Tensor weights = parameter_range(parameter, COPY_MASTER, 0, count);
-        op_zero(stream, (ZeroArgs){parameter_range(parameter, COPY_GRADIENT, 0, count)});
-        run_rows(&bench, 0, 3);
-        op_download(stream,
-                    (DownloadArgs){gradient, parameter_range(parameter, COPY_GRADIENT, 0, count)});
-        op_download(stream, (DownloadArgs){values, weights});
-        assert_true(stream_wait(stream, &(Error){0}));
-        double norm = 0;
-        for (int64_t j = 0; j < count; j++)
-            norm = hypot(norm, gradient[j]);
-        move(&bench, weights, values, gradient, 0.01 / norm);
-        double above = run_rows(&bench, 0, 3);
-        move(&bench, weights, values, gradient, -0.02 / norm);
-        expect_close((above - run_rows(&bench, 0, 3)) / 0.02, norm, 0.01);
+    for (int64_t i = 0; i < store->count; i++)
+        if (store->parameters[i]->trains)
+            expect_slope(&bench, store->parameters[i], 0.01);
+    bench_close(&bench);
+}
+
+// This adapter also covers the routers. The step is small enough to change no token's experts.
+TEST(the_balance_loss_reaches_the_router_in_proportion) {
+    Bench bench;
+    bench_open(&bench, "qwen3_moe", SAMPLES, SWITCH_OFF, 0);
+    Parameter **router = bench.engine.model->store.parameters;
+    while (!string_ends_with((*router)->name, "layers.2.mlp.gate.lora_B.weight"))
+        router++;
+    float gradients[3][MOST_VALUES] = {0};
+    for (int weight = 0; weight < 3; weight++) {
+        bench.feed.balance_weight = weight;
+        find_gradient(&bench, *router, gradients[weight]);
     }
+    for (int64_t i = 0; i < shape_count((*router)->shape); i++) {
+        assert_true(gradients[1][i] != gradients[0][i]);
+        expect_close(gradients[2][i] - gradients[0][i], 2 * (gradients[1][i] - gradients[0][i]),
+                     1e-3);
+    }
+    expect_slope(&bench, *router, 1e-3);
     bench_close(&bench);
 }
 
@@ -168,6 +198,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_sample_sees_nothing_of_its_neighbours),
         cmocka_unit_test(the_gradient_under_dropout_is_the_slope_of_the_loss),
+        cmocka_unit_test(the_balance_loss_reaches_the_router_in_proportion),
         cmocka_unit_test(small_updates_survive_bf16),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/console.h"
+#include "base/files.h"
 #include "base/json.h"
 #include "base/settings_table.h"
 
@@ -78,14 +79,27 @@ static bool asks_for_help(const char *argument) {
     return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
 }
 
+// A run file names the model that a run starts from, which is easily taken for its result.
+static void explain_model(const Command *command, const Settings *settings) {
+    if ((command->id & (COMMAND_EVAL | COMMAND_GENERATE)) &&
+        settings_given(settings, "output_dir") && path_is_folder(settings->output_dir) &&
+        settings->model_name_or_path && !settings->adapter_name_or_path &&
+        !string_starts_with(settings->model_name_or_path, settings->output_dir))
+        console_notice("this uses %s. For the run's result, add --model_name_or_path %s%s.",
+                       settings->model_name_or_path, settings->output_dir,
+                       settings->from_scratch ? " --from_scratch false" : "");
+}
+
 static int run_command(const Command *command, int count, char **arguments) {
     for (int i = 0; i < count; i++)
         if (asks_for_help(arguments[i]))
             return print_settings(command);
     Settings settings;
     Error error = {0};
-    bool ok =
-        settings_parse(&settings, count, arguments, &error) && command->run(&settings, &error);
+    bool ok = settings_parse(&settings, count, arguments, &error);
+    if (ok)
+        explain_model(command, &settings);
+    ok = ok && command->run(&settings, &error);
     settings_free(&settings);
     if (ok && (fflush(stdout) != 0 || ferror(stdout)))
         ok = fail_runtime(&error, "cannot write the result to stdout. Is the disk full?");

@@ -112,7 +112,7 @@ static bool label_chat(Labeller *labeller, const Example *example, Error *error)
     if (!chat_render(codec->template, &request, chat, error) &&
         !(messages_parse_arguments(example->messages) &&
           chat_render(codec->template, &request, chat, error))) {
-        labeller->is_hopeless = strstr(error->message, "without end") != NULL;
+        labeller->is_hopeless = chat->output.ran_away;
         return false;
     }
     if (!encode(labeller, &chat->output.text, false, error))

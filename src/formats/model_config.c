@@ -48,15 +48,17 @@ static void read_gpt2(ModelConfig *config, ConfigReader reader) {
 }
 
 // transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters.
-static void read_rotary(ModelConfig *config, ConfigReader reader, double default_share) {
+static void read_rotary(ModelConfig *config, ConfigReader reader) {
     const char *key = config_is_set(reader, "rope_scaling") ? "rope_scaling" : "rope_parameters";
     ConfigReader inner = {config_value(reader, key), reader.error};
     if (inner.object && !json_is_object(inner.object))
         config_refuse(reader, "%s is not valid. Give it an object or null.", key);
     RotaryConfig *rotary = &config->rotary;
     rotary->theta = config_number(inner, "rope_theta", config_number(reader, "rope_theta", 10000));
-    double share = config_number(inner, "partial_rotary_factor",
-                                 config_number(reader, "partial_rotary_factor", default_share));
+    double share = 1; // the other families ignore the key
+    if (config->family == FAMILY_QWEN3_5)
+        share = config_number(inner, "partial_rotary_factor",
+                              config_number(reader, "partial_rotary_factor", 0.25));
     rotary->channels = share <= 1 ? (int64_t)((double)config->head_size * share) : 0;
     if (rotary->channels < 2 || rotary->channels % 2 != 0)
         config_refuse(reader,
@@ -119,7 +121,7 @@ static void read_decoder(ModelConfig *config, ConfigReader reader, int64_t defau
 
 static void read_dense(ModelConfig *config, ConfigReader reader) {
     read_decoder(config, reader, config->family == FAMILY_QWEN3 ? 128 : 0);
-    read_rotary(config, reader, 1);
+    read_rotary(config, reader);
     config->mlp_width = config_size(reader, "intermediate_size", 0, WIDEST);
     config->mlp_bias = config->family == FAMILY_LLAMA && config_flag(reader, "mlp_bias", false);
 }
@@ -138,7 +140,7 @@ static void read_experts(ModelConfig *config, ConfigReader reader, int64_t count
 
 static void read_qwen3_moe(ModelConfig *config, ConfigReader reader) {
     read_decoder(config, reader, 0);
-    read_rotary(config, reader, 1);
+    read_rotary(config, reader);
     read_experts(config, reader, 128, 768);
     config->mlp_width = config_size(reader, "intermediate_size", 6144, WIDEST);
     config->experts.normalises = config_flag(reader, "norm_topk_prob", false);
@@ -172,7 +174,7 @@ static void read_layer_types(ModelConfig *config, ConfigReader reader) {
 static void read_hybrid(ModelConfig *config, ConfigReader reader) {
     DeltaConfig *delta = &config->delta;
     read_decoder(config, reader, 256);
-    read_rotary(config, reader, 0.25);
+    read_rotary(config, reader);
     read_layer_types(config, reader);
     delta->key_heads = config_size(reader, "linear_num_key_heads", 16, MOST_HEADS);
     delta->value_heads = config_size(reader, "linear_num_value_heads", 32, MOST_HEADS);

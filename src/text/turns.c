@@ -10,17 +10,19 @@ typedef struct {
     ChatRenderer *render;
     const void *context;
     json_t *messages;
+    bool ran_away; // then no more time is spent on it
 } Probe;
 
 // What the template writes after a message's text, up to the next message's, given the first
 // `count` messages. Empty if it refuses them.
-static Text text_after(const Probe *probe, size_t count, int64_t message, bool prompts) {
+static Text text_after(Probe *probe, size_t count, int64_t message, bool prompts) {
     json_t *some = json_array();
     for (size_t i = 0; i < count; i++)
         json_array_append(some, json_array_get(probe->messages, i));
     JinjaOutput output = {0};
     Text after = {0};
-    if (probe->render(probe->context, &(Chat){some, .add_generation_prompt = prompts}, &output,
+    if (!probe->ran_away &&
+        probe->render(probe->context, &(Chat){some, .add_generation_prompt = prompts}, &output,
                       &(Error){0}))
         for (int64_t i = 0; i < output.mark_count; i++) {
             if (output.marks[i].message != message)
@@ -31,6 +33,7 @@ static Text text_after(const Probe *probe, size_t count, int64_t message, bool p
             text_append(&after, text_string(&output.text) + output.marks[i].end,
                         end - output.marks[i].end);
         }
+    probe->ran_away |= output.ran_away;
     jinja_output_free(&output);
     json_decref(some);
     return after;
@@ -45,7 +48,7 @@ static int64_t common_length(const Text *a, const Text *b) {
 
 // What the generation prompt and a finished chat agree on. That leaves out a <think> which only
 // the prompt has, and keeps it in the turn where a chat has it.
-static Text learn_opening(const Probe *probe, size_t count) {
+static Text learn_opening(Probe *probe, size_t count) {
     Text prompted = text_after(probe, count, (int64_t)count - 1, true);
     Text unprompted = text_after(probe, count, (int64_t)count - 1, false);
     Text answered = text_after(probe, count + 3, (int64_t)count - 1, false);

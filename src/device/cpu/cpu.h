@@ -64,7 +64,7 @@ static inline Matrix cpu_carve_matrix(CpuCarver *carver, NumberType type, int64_
 Onednn *onednn_open(CpuLevel level, Error *error);
 void onednn_close(Onednn *onednn);
 const char *onednn_version(const Onednn *onednn);
-// For products with a scale of 1.
+// For products with a scale of 1. False if it has no fast code for this one, and did nothing.
 bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error *error);
 
 void cpu_add_matmul(Kernel *kernels);

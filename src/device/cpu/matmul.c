@@ -182,9 +182,8 @@ static void matmul(const KernelContext *context, const Op *op) {
         tasks.job = &groups;
         tasks.count = groups.lanes * host_group_count(args);
         cpu_run(cpu, tasks);
-    } else if (suits_onednn(cpu, args)) {
-        onednn_multiply(cpu->onednn, args, cpu->threads, context->error);
-    } else {
+    } else if (!suits_onednn(cpu, args) ||
+               !onednn_multiply(cpu->onednn, args, cpu->threads, context->error)) {
         Job job = plan_job(cpu, args, cpu->threads, true);
         tasks.run = job.run;
         tasks.job = &job;

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     Key key;
-    dnnl_primitive_t primitive;
+    dnnl_primitive_t primitive; // NULL where oneDNN has only its slow reference code
     dnnl_memory_t memories[OPERANDS];
     int64_t used_at;
 } Product;
@@ -116,13 +116,16 @@ static dnnl_status_t product_create(Product *product, dnnl_engine_t engine) {
     }
     if (!status)
         status = choose(&choice, operands, attributes, engine);
+    const char *name = "";
     if (!status)
+        status = dnnl_primitive_desc_query(choice, dnnl_query_impl_info_str, 0, &name);
+    if (!status && strncmp(name, "ref", strlen("ref")) != 0)
         status = dnnl_primitive_create(&product->primitive, choice);
     dnnl_primitive_desc_destroy(choice);
     dnnl_primitive_attr_destroy(attributes);
     for (int i = 0; i < OPERANDS; i++)
         description_free(operands[i]);
-    return status;
+    return status == dnnl_unimplemented ? dnnl_success : status;
 }
 
 static dnnl_status_t find_product(Onednn *onednn, const Key *key, Product **found) {
@@ -162,7 +165,6 @@ static dnnl_status_t execute(Onednn *onednn, Product *product, const MatmulArgs 
         arguments[i] = (dnnl_exec_arg_t){roles[i], product->memories[i]};
         status = dnnl_memory_set_data_handle(product->memories[i], host_at(tensors[i], 0, 0));
     }
-    product->used_at = ++onednn->uses;
     if (!status)
         status = dnnl_primitive_execute(product->primitive, onednn->stream, count, arguments);
     return status ? status : dnnl_stream_wait(onednn->stream);
@@ -176,11 +178,16 @@ bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error 
     omp_set_num_threads(threads);
     Product *product = NULL;
     dnnl_status_t status = find_product(onednn, &key, &product);
+    product->used_at = ++onednn->uses;
+    if (!status && !product->primitive)
+        return false;
     if (!status)
         status = execute(onednn, product, args);
-    return !status ||
-           fail_runtime(error, "oneDNN %s failed on a %lld x %lld product: %s", onednn->version,
-                        (long long)args->c.rows, (long long)args->c.cols, dnnl_status2str(status));
+    if (status)
+        error_set(error, ERROR_RUNTIME, "oneDNN %s failed on a %lld x %lld product: %s",
+                  onednn->version, (long long)args->c.rows, (long long)args->c.cols,
+                  dnnl_status2str(status));
+    return true;
 }
 
 Onednn *onednn_open(CpuLevel level, Error *error) {

@@ -19,6 +19,7 @@ typedef struct {
     Text text;
     Mark *marks; // in order; they may be empty
     int64_t mark_count, mark_capacity;
+    bool ran_away; // the rendering failed at a bound, so the template is at fault and not its input
 } JinjaOutput;
 
 JinjaTemplate *jinja_parse(const char *source, int64_t length, Error *error);

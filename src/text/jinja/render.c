@@ -4,7 +4,7 @@
 #include "base/alloc.h"
 
 // Both grow with the input; see value_from_json. The steps take a fraction of a second.
-enum { FREE_STEPS = 4000000, FREE_BYTES = 64 << 20 };
+enum { FREE_STEPS = 2000000, FREE_BYTES = 32 << 20 };
 
 static void assign(Work *work, Scope *scope, const Node *target, Value value) {
     if (target->kind == NODE_NAME) {
@@ -134,6 +134,7 @@ bool jinja_render(const JinjaTemplate *template, const json_t *variables, const 
     text_truncate(&out->text, 0);
     out->mark_count = 0;
     bool ok = work_run(&work, render_all, &(Job){template, variables, out});
+    out->ran_away = work.steps_left < 0 || work.bytes_left < 0;
     work_free(&work);
     return ok;
 }

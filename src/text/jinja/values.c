@@ -34,8 +34,8 @@ static Value string_from_json(Work *work, const json_t *json, int64_t message) {
 
 Value value_from_json(Work *work, const json_t *json, int64_t message) {
     // The bounds grow with the input, so that no size of a real chat reaches them.
-    int64_t size = 16 + (int64_t)json_string_length(json);
-    work->steps_left += 32 * size;
+    int64_t size = 64 + (int64_t)json_string_length(json);
+    work->steps_left += 8 * size;
     work->bytes_left += 64 * size;
     if (json_is_string(json))
         return string_from_json(work, json, message);

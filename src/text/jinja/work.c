@@ -31,10 +31,10 @@ void work_fail(Work *work, const char *format, ...) {
 }
 
 void *work_allocate(Work *work, int64_t bytes) {
-    if (bytes > work->bytes_left)
-        work_fail(work, "the template builds text or lists without end");
     bytes = size_round_up(size_max(bytes, 1), ALIGNMENT);
     work->bytes_left -= bytes;
+    if (work->bytes_left < 0)
+        work_fail(work, "the template builds text or lists without end");
     if (bytes > work->free_bytes) {
         work->free_bytes = size_max(bytes, CHUNK_BYTES);
         struct Chunk *chunk = alloc_resize(NULL, work->free_bytes + (int64_t)sizeof *chunk, 1);

@@ -35,7 +35,8 @@ def prepare_with_transformers(path: Path) -> None:
     """The peer finds no labels and stores nothing, so it does less than firn."""
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    # AutoTokenizer would leave out a step of this model's tokenizer.json, and give other tokens.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(MODEL)
     tokens = 0
     with path.open() as file:
         while chats := [json.loads(line)["messages"] for line in itertools.islice(file, 1000)]:

@@ -13,6 +13,7 @@ typedef struct {
     Tiles tiles;
     Onednn *onednn;
     bool onednn_f32, onednn_bf16; // whether it gets the large products of these operands
+    bool onednn_adds;             // and also those that accumulate
 } Cpu;
 
 const char *cpu_level_name(CpuLevel level);

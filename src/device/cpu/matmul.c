@@ -120,6 +120,7 @@ static void dot_task(const void *data, int64_t task, char *memory) {
 static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args) {
     int64_t depth = args->a_transposed ? args->a.rows : args->a.cols;
     return (args->a.type == TYPE_BF16 ? cpu->onednn_bf16 : cpu->onednn_f32) && args->scale == 1 &&
+           (cpu->onednn_adds || !args->accumulate) &&
            size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
 }
 

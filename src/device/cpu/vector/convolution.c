@@ -1,7 +1,7 @@
 // The short causal convolution, and its taps' gradient.
 #include "device/cpu/vector/level.h"
 
-enum { TASK_ROWS = 16, STRIP_COLS = 128 };
+enum { TASK_ROWS = 16, STRIP_COLS = 128, USUAL_TAPS = 4 };
 
 typedef struct {
     const Op *op;
@@ -26,6 +26,21 @@ static float *stored_tap(const Job *job, int64_t distance, int64_t col) {
     return host_at(taps_of(job->op), col, job->taps.rows - 1 - distance);
 }
 
+// Whole vectors of a row that reaches all taps. Returns the first column that is left.
+ALWAYS_INLINE int64_t convolve_usual_row(NumberType type, Matrix taps, Row out, const char *x,
+                                         int64_t pitch) {
+    int64_t col = 0;
+    for (; col + LANES <= out.size; col += LANES) {
+        Floats sum = {0};
+        UNROLLED
+        for (int distance = 0; distance < USUAL_TAPS; distance++)
+            sum += floats_load(matrix_floats(taps, distance) + col) *
+                   row_load((Row){(char *)x + distance * pitch, type, col + LANES}, col);
+        row_store((Row){out.data, type, col + LANES}, col, sum);
+    }
+    return col;
+}
+
 static void convolve_task(const void *data, int64_t task, char *room) {
     (void)room;
     const Job job = *(const Job *)data;
@@ -41,7 +56,11 @@ static void convolve_task(const void *data, int64_t task, char *room) {
                     : reach <= host_index(args.positions, row)))
             reach++;
         Row out = row_of(args.out, row);
-        for (int64_t col = 0; col < out.size; col += LANES) {
+        int64_t col = 0;
+        if (reach == USUAL_TAPS && out.type == TYPE_BF16 && x.type == TYPE_BF16)
+            col = convolve_usual_row(TYPE_BF16, job.taps, out, row_in(x, x.rows - rows + row).data,
+                                     direction * x.pitch);
+        for (; col < out.size; col += LANES) {
             Floats sum = {0};
             for (int64_t distance = 0; distance < reach; distance++)
                 sum += row_load(row_of_floats(matrix_floats(job.taps, distance), out.size), col) *

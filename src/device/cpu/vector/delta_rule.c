@@ -28,12 +28,13 @@ Chunk chunk_carve(const DeltaHeads *heads, CpuCarver *carver, int64_t head, int6
 
 void chunk_multiply(const Chunk *chunk, Matrix c, Matrix a, Matrix b, int form) {
     const Tiles *tiles = chunk->heads->tiles;
+    NumberType type = HAS_BF16 && a.type == b.type ? a.type : TYPE_F32;
     tiles->multiply(
         &(TileProduct){.c = c,
-                       .left = tiles->left(a, form & LEFT_TRANSPOSED, TYPE_F32, chunk->left),
-                       .right = tiles->right(b, form & RIGHT_TRANSPOSED, TYPE_F32, chunk->right),
-                       .type = TYPE_F32,
-                       .depth = form & LEFT_TRANSPOSED ? a.rows : a.cols,
+                       .left = tiles->left(a, form & LEFT_TRANSPOSED, type, chunk->left),
+                       .right = tiles->right(b, form & RIGHT_TRANSPOSED, type, chunk->right),
+                       .type = type,
+                       .depth = tile_words(form & LEFT_TRANSPOSED ? a.rows : a.cols, type),
                        .scale = 1,
                        .accumulate = form & ADDED});
 }
@@ -90,14 +91,18 @@ static void invert(const Chunk *chunk) {
     }
 }
 
+// Products of two inputs lose nothing in their own type, which may be the faster one.
+static Matrix key_part(const Chunk *chunk, Tensor tensor) {
+    return chunk_part(chunk, tensor, chunk->head / chunk->heads->group, chunk->heads->keys);
+}
+
 void chunk_solve(Chunk *chunk, Matrix state) {
     const DeltaHeads *heads = chunk->heads;
     Matrix v = chunk_part(chunk, heads->args->v, chunk->head, heads->values);
     read_gates(chunk);
-    chunk_scale(chunk->k,
-                chunk_part(chunk, heads->args->k, chunk->head / heads->group, heads->keys), NULL,
-                1);
-    chunk_multiply(chunk, chunk->overlaps, chunk->k, chunk->k, RIGHT_TRANSPOSED);
+    Matrix k = key_part(chunk, heads->args->k);
+    chunk_scale(chunk->k, k, NULL, 1);
+    chunk_multiply(chunk, chunk->overlaps, k, k, RIGHT_TRANSPOSED);
     apply_decays(chunk, chunk->overlaps);
     invert(chunk);
     chunk_multiply(chunk, chunk->recalled, chunk->k, state, PLAIN);
@@ -112,11 +117,9 @@ void chunk_solve(Chunk *chunk, Matrix state) {
 }
 
 void chunk_scores(const Chunk *chunk, Matrix scores) {
-    const DeltaHeads *heads = chunk->heads;
-    chunk_scale(chunk->q,
-                chunk_part(chunk, heads->args->q, chunk->head / heads->group, heads->keys), NULL,
-                1);
-    chunk_multiply(chunk, scores, chunk->q, chunk->k, RIGHT_TRANSPOSED);
+    Matrix q = key_part(chunk, chunk->heads->args->q);
+    chunk_scale(chunk->q, q, NULL, 1);
+    chunk_multiply(chunk, scores, q, key_part(chunk, chunk->heads->args->k), RIGHT_TRANSPOSED);
     apply_decays(chunk, scores);
 }
 

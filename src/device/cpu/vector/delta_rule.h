@@ -8,7 +8,7 @@
 
 #include "device/cpu/vector/level.h"
 
-enum { CHUNK = 64, SQUARE = 0 /* as a number of columns: one for each token */ };
+enum { CHUNK = 32, SQUARE = 0 /* as a number of columns: one for each token */ };
 
 typedef struct {
     const DeltaRuleArgs *args;

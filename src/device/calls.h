@@ -115,6 +115,10 @@ static inline void op_cross_entropy(Stream *stream, CrossEntropyArgs args) {
     stream_run(stream, &(Op){OP_CROSS_ENTROPY, .cross_entropy = args});
 }
 
+static inline void op_summarise_logits(Stream *stream, SummariseLogitsArgs args) {
+    stream_run(stream, &(Op){OP_SUMMARISE_LOGITS, .summarise_logits = args});
+}
+
 static inline void op_adamw(Stream *stream, AdamwArgs args) {
     stream_run(stream, &(Op){OP_ADAMW, .adamw = args});
 }

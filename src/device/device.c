@@ -9,6 +9,8 @@ struct Stream {
     Device *device;
     Error failure;
     OpTotals totals[OP_KINDS];
+    void (*between)(void *context);
+    void *between_context;
 };
 
 struct Device {
@@ -76,7 +78,7 @@ int64_t device_mark(const Device *device, MemoryPart part) {
 }
 
 void device_rewind(Device *device, MemoryPart part, int64_t mark) {
-    INVARIANT(mark <= device->used[part]);
+    INVARIANT(mark <= device->buffers[part].size);
     device->used[part] = mark;
 }
 
@@ -89,10 +91,11 @@ void device_forget(Device *device) {
 
 const char *memory_part_name(MemoryPart part) {
     static const char *const names[MEMORY_PARTS] = {
-        [MEMORY_WEIGHTS] = "weights",         [MEMORY_MASTER_WEIGHTS] = "master weights",
-        [MEMORY_GRADIENTS] = "gradients",     [MEMORY_OPTIMISER] = "optimiser state",
-        [MEMORY_SAVED] = "saved activations", [MEMORY_SCRATCH] = "temporaries",
-        [MEMORY_INPUTS] = "batch and tables", [MEMORY_WORKSPACE] = "kernel workspace"};
+        [MEMORY_WEIGHTS] = "weights",           [MEMORY_MASTER_WEIGHTS] = "master weights",
+        [MEMORY_GRADIENTS] = "gradients",       [MEMORY_OPTIMISER] = "optimiser state",
+        [MEMORY_SAVED] = "saved activations",   [MEMORY_SCRATCH] = "temporaries",
+        [MEMORY_INPUTS] = "batch and tables",   [MEMORY_EXCHANGE] = "exchange buffers",
+        [MEMORY_WORKSPACE] = "kernel workspace"};
     return names[part];
 }
 
@@ -118,6 +121,20 @@ bool device_commit(Device *device, Error *error) {
     return true;
 }
 
+bool device_is_dry(const Device *device) {
+    return !device->committed;
+}
+
+void *device_address(Device *device, Tensor tensor) {
+    INVARIANT(device->committed && tensor_is_dense(tensor));
+    return (char *)tensor.buffer->handle + tensor.offset;
+}
+
+void stream_call_between(Stream *stream, void (*call)(void *context), void *context) {
+    stream->between = call;
+    stream->between_context = context;
+}
+
 void stream_run(Stream *stream, const Op *op) {
     Device *device = stream->device;
     const Kernel *kernel = &device->backend.kernels[op->kind];
@@ -139,6 +156,8 @@ void stream_run(Stream *stream, const Op *op) {
     double start = clock_seconds();
     kernel->run(&context, op);
     totals->seconds += clock_seconds() - start;
+    if (stream->between)
+        stream->between(stream->between_context);
 }
 
 bool stream_wait(Stream *stream, Error *error) {

@@ -31,6 +31,7 @@ const char *op_name(OpKind kind) {
         [OP_DELTA_RULE] = "delta_rule",
         [OP_DELTA_RULE_BACKWARD] = "delta_rule_backward",
         [OP_CROSS_ENTROPY] = "cross_entropy",
+        [OP_SUMMARISE_LOGITS] = "summarise_logits",
         [OP_ADAMW] = "adamw",
     };
     return names[kind];
@@ -135,6 +136,8 @@ OpCost op_cost(const Op *op) {
                        bytes(op->dropout.out) * (1 + op->dropout.accumulate));
     case OP_CROSS_ENTROPY:
         return traffic(bytes(op->cross_entropy.logits) + bytes(op->cross_entropy.d_logits));
+    case OP_SUMMARISE_LOGITS:
+        return traffic(bytes(op->summarise_logits.logits));
     case OP_ADAMW:
         return traffic(8 * bytes(op->adamw.weights) + bytes(op->adamw.rounded));
     default:

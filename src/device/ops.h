@@ -41,17 +41,20 @@ typedef struct {
     Tensor group_starts;
 } MatmulArgs;
 
-// out[i] = the sum over j of table[indices[i,j]] + (accumulate ? out[i] : 0)
+// out[i] = the sum over j of table[indices[i,j]] + (accumulate ? out[i] : 0). The table's rows
+// stand for the indices from first_index on; any other index gives zeros.
 typedef struct {
     Tensor out, table, indices;
     bool accumulate;
+    int64_t first_index;
 } GatherRowsArgs;
 
 // table[indices[i]] += x[i], in the order of i, except where the index is `skipped` (-1 for none).
-// The table is f32.
+// The table is f32, and its rows are counted as in GatherRowsArgs.
 typedef struct {
     Tensor table, x, indices;
     int32_t skipped;
+    int64_t first_index;
 } ScatterRowsArgs;
 
 // total[1,cols] += the sum of x's rows. The total is f32.
@@ -129,12 +132,13 @@ typedef struct {
 } ActivateBackwardArgs;
 
 // out = x * keep / (1 - probability) + (accumulate ? out : 0). `keep` is 0 or 1, a function of
-// the key, the row's sample key and position, and the column only. `out` may be x.
+// the key, the row's sample key and position, and first_col plus the column only. `out` may be x.
 typedef struct {
     Tensor out, x, sample_keys, positions;
     uint64_t key;
     float probability;
     bool accumulate;
+    int64_t first_col;
 } DropoutArgs;
 
 // out[i] = x[i] * factors[i]. The factors are dense f32 [rows,1]. `out` may be x.
@@ -215,9 +219,20 @@ typedef struct {
 // losses[i] = -log softmax(logits[i])[targets[i]], and if d_logits is there,
 // d_logits[i] = weights[i] * (softmax(logits[i]) - onehot(targets[i])).
 // Logits are f32 and may be overwritten; losses and weights are dense f32 [rows,1].
+//
+// With `summaries`, the logits are those of the classes from first_class on, one of several parts.
+// Row p of that dense f32 [parts, 2 * rows] is part p's result of SummariseLogitsArgs.
 typedef struct {
-    Tensor logits, targets, weights, losses, d_logits;
+    Tensor logits, targets, weights, losses, d_logits, summaries;
+    int64_t first_class;
 } CrossEntropyArgs;
+
+// For each row i of f32 logits: summary[2i] = log sum exp(logits[i]), and summary[2i + 1] is the
+// target's logit, or 0 if the target is in another part. The summary is dense f32 [1, 2 * rows].
+typedef struct {
+    Tensor summary, logits, targets;
+    int64_t first_class;
+} SummariseLogitsArgs;
 
 // PyTorch's AdamW on dense f32 tensors of one size, with the gradient first multiplied by
 // gradient_scale. Leaves the gradient zero, and the optional bf16 `rounded` equal to the weights.
@@ -256,6 +271,7 @@ typedef enum {
     OP_DELTA_RULE,
     OP_DELTA_RULE_BACKWARD,
     OP_CROSS_ENTROPY,
+    OP_SUMMARISE_LOGITS,
     OP_ADAMW,
     OP_KINDS
 } OpKind;
@@ -292,6 +308,7 @@ typedef struct {
         DeltaRuleArgs delta_rule;
         DeltaRuleBackwardArgs delta_rule_backward;
         CrossEntropyArgs cross_entropy;
+        SummariseLogitsArgs summarise_logits;
         AdamwArgs adamw;
     };
 } Op;

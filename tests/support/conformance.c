@@ -131,14 +131,14 @@ static void make_gather_rows(Case *test) {
         (Op){OP_GATHER_ROWS,
              .gather_rows = {strided(test, any_type(test), rows, table.cols), table,
                              tensor_view(indices(test, rows * each, table.rows), 0, rows, each),
-                             flip(test)}});
+                             flip(test), flip(test) ? 0 : pick(test, -2, 2)}});
 }
 
 static void make_scatter_rows(Case *test) {
     Tensor x = any_matrix(test);
     add(test, (Op){OP_SCATTER_ROWS,
                    .scatter_rows = {strided(test, TYPE_F32, 9, x.cols), x, indices(test, x.rows, 9),
-                                    (int32_t)pick(test, -1, 1)}});
+                                    (int32_t)pick(test, -1, 1), pick(test, -1, 1)}});
 }
 
 static void make_sum_rows(Case *test) {
@@ -257,9 +257,9 @@ static void make_activate_backward(Case *test) {
 
 static void make_dropout(Case *test) {
     Tensor x = any_matrix(test);
-    add(test,
-        (Op){OP_DROPOUT, .dropout = {like_any(test, x), x, indices(test, x.rows, 5),
-                                     indices(test, x.rows, 99), test->key, 0.3F, flip(test)}});
+    add(test, (Op){OP_DROPOUT, .dropout = {like_any(test, x), x, indices(test, x.rows, 5),
+                                           indices(test, x.rows, 99), test->key, 0.3F, flip(test),
+                                           pick(test, 0, 99)}});
 }
 
 static void make_scale_rows(Case *test) {
@@ -378,10 +378,18 @@ static void make_cross_entropy(Case *test) {
     int64_t rows = size(test, 20);
     Tensor logits = strided(test, TYPE_F32, rows, size(test, 9000));
     last(test)->unspecified = true;
-    add(test, (Op){OP_CROSS_ENTROPY,
-                   .cross_entropy = {logits, indices(test, rows, logits.cols),
-                                     dense(test, TYPE_F32, rows, 1), dense(test, TYPE_F32, rows, 1),
-                                     perhaps(test, like_any(test, logits))}});
+    CrossEntropyArgs args = {logits, indices(test, rows, logits.cols)};
+    args.weights = dense(test, TYPE_F32, rows, 1);
+    args.losses = dense(test, TYPE_F32, rows, 1);
+    args.d_logits = perhaps(test, like_any(test, logits));
+    if (flip(test)) {
+        args.summaries = dense(test, TYPE_F32, 3, 2 * rows);
+        args.first_class = logits.cols / 2;
+        add(test, (Op){OP_SUMMARISE_LOGITS,
+                       .summarise_logits = {tensor_rows(args.summaries, 1, 1), logits, args.targets,
+                                            args.first_class}});
+    }
+    add(test, (Op){OP_CROSS_ENTROPY, .cross_entropy = args});
 }
 
 static void make_adamw(Case *test) {
@@ -424,5 +432,6 @@ CaseMaker *const conformance_table[OP_KINDS] = {
     [OP_DELTA_RULE] = make_delta_rule,
     [OP_DELTA_RULE_BACKWARD] = make_delta_rule_backward,
     [OP_CROSS_ENTROPY] = make_cross_entropy,
+    [OP_SUMMARISE_LOGITS] = make_cross_entropy,
     [OP_ADAMW] = make_adamw,
 };

@@ -15,3 +15,10 @@ void reference_add_training(Kernel *kernels);
 // Routing before and after the softmax. Both are index work, which the CPU back end shares.
 void reference_choose_experts(const RouteArgs *args, int64_t token);
 void reference_sort_assignments(const RouteArgs *args);
+
+typedef struct {
+    double log_sum, target;
+} LogitsSummary;
+
+// Of a row's classes in all parts.
+LogitsSummary reference_join_summaries(Tensor summaries, int64_t row);

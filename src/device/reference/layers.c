@@ -147,7 +147,8 @@ static void dropout(const KernelContext *context, const Op *op) {
         uint64_t row_key = dropout_row_key(args->key, host_index(args->sample_keys, row),
                                            host_index(args->positions, row));
         for (int64_t col = 0; col < args->x.cols; col++) {
-            bool keep = dropout_bits(row_key, col) >= dropout_threshold(args->probability);
+            bool keep = dropout_bits(row_key, args->first_col + col) >=
+                        dropout_threshold(args->probability);
             double before = args->accumulate ? host_get(args->out, row, col) : 0;
             host_set(args->out, row, col,
                      before + host_get(args->x, row, col) * keep / (1.0 - args->probability));

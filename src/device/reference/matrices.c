@@ -70,9 +70,10 @@ static void gather_rows(const KernelContext *context, const Op *op) {
         for (int64_t col = 0; col < args->out.cols; col++) {
             double sum = args->accumulate ? host_get(args->out, row, col) : 0;
             for (int64_t i = 0; i < args->indices.cols; i++) {
-                int64_t index = host_index(args->indices, row * args->indices.cols + i);
-                INVARIANT(index >= 0 && index < args->table.rows);
-                sum += host_get(args->table, index, col);
+                int64_t index =
+                    host_index(args->indices, row * args->indices.cols + i) - args->first_index;
+                if (index >= 0 && index < args->table.rows)
+                    sum += host_get(args->table, index, col);
             }
             host_set(args->out, row, col, sum);
         }
@@ -83,9 +84,10 @@ static void scatter_rows(const KernelContext *context, const Op *op) {
     const ScatterRowsArgs *args = &op->scatter_rows;
     for (int64_t row = 0; row < args->x.rows; row++) {
         int64_t index = host_index(args->indices, row);
-        if (index == args->skipped)
+        bool skips = index == args->skipped;
+        index -= args->first_index;
+        if (skips || index < 0 || index >= args->table.rows)
             continue;
-        INVARIANT(index >= 0 && index < args->table.rows);
         for (int64_t col = 0; col < args->x.cols; col++)
             host_set(args->table, index, col,
                      host_get(args->table, index, col) + host_get(args->x, row, col));

@@ -3,23 +3,54 @@
 
 #include <math.h>
 
+static double log_sum_exp(Tensor x, int64_t row) {
+    double largest = -INFINITY;
+    for (int64_t col = 0; col < x.cols; col++)
+        largest = fmax(largest, host_get(x, row, col));
+    double sum = 0;
+    for (int64_t col = 0; col < x.cols; col++)
+        sum += exp(host_get(x, row, col) - largest);
+    return largest + log(sum);
+}
+
+static void summarise_logits(const KernelContext *context, const Op *op) {
+    (void)context;
+    const SummariseLogitsArgs *args = &op->summarise_logits;
+    for (int64_t row = 0; row < args->logits.rows; row++) {
+        int64_t target = host_index(args->targets, row) - args->first_class;
+        bool is_here = target >= 0 && target < args->logits.cols;
+        host_set(args->summary, 0, 2 * row, log_sum_exp(args->logits, row));
+        host_set(args->summary, 0, 2 * row + 1, is_here ? host_get(args->logits, row, target) : 0);
+    }
+}
+
+LogitsSummary reference_join_summaries(Tensor summaries, int64_t row) {
+    double largest = -INFINITY;
+    for (int64_t part = 0; part < summaries.rows; part++)
+        largest = fmax(largest, host_get(summaries, part, 2 * row));
+    double sum = 0;
+    double target = 0;
+    for (int64_t part = 0; part < summaries.rows; part++) {
+        sum += exp(host_get(summaries, part, 2 * row) - largest);
+        target += host_get(summaries, part, 2 * row + 1);
+    }
+    return (LogitsSummary){largest + log(sum), target};
+}
+
 static void cross_entropy(const KernelContext *context, const Op *op) {
     (void)context;
     const CrossEntropyArgs *args = &op->cross_entropy;
     Tensor logits = args->logits;
     for (int64_t row = 0; row < logits.rows; row++) {
-        int64_t target = host_index(args->targets, row);
-        INVARIANT(target >= 0 && target < logits.cols);
-        double largest = -INFINITY;
-        for (int64_t col = 0; col < logits.cols; col++)
-            largest = fmax(largest, host_get(logits, row, col));
-        double sum = 0;
-        for (int64_t col = 0; col < logits.cols; col++)
-            sum += exp(host_get(logits, row, col) - largest);
-        double log_sum = largest + log(sum);
-        host_set(args->losses, 0, row, log_sum - host_get(logits, row, target));
+        int64_t target = host_index(args->targets, row) - args->first_class;
+        bool is_part = tensor_exists(args->summaries);
+        INVARIANT(is_part || (target >= 0 && target < logits.cols));
+        LogitsSummary all =
+            is_part ? reference_join_summaries(args->summaries, row)
+                    : (LogitsSummary){log_sum_exp(logits, row), host_get(logits, row, target)};
+        host_set(args->losses, 0, row, all.log_sum - all.target);
         for (int64_t col = 0; tensor_exists(args->d_logits) && col < logits.cols; col++) {
-            double probability = exp(host_get(logits, row, col) - log_sum);
+            double probability = exp(host_get(logits, row, col) - all.log_sum);
             host_set(args->d_logits, row, col,
                      host_get(args->weights, 0, row) * (probability - (col == target)));
         }
@@ -60,6 +91,7 @@ static void adamw(const KernelContext *context, const Op *op) {
 
 void reference_add_training(Kernel *kernels) {
     kernels[OP_CROSS_ENTROPY].run = cross_entropy;
+    kernels[OP_SUMMARISE_LOGITS].run = summarise_logits;
     kernels[OP_SUM_SQUARES].run = sum_squares;
     kernels[OP_ADAMW].run = adamw;
 }

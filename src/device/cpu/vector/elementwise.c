@@ -2,7 +2,10 @@
 #include "device/cpu/vector/level.h"
 #include "device/reference/dropout.h"
 
-enum { STRIP_COLS = 64 }; // kernels that add rows together split by columns
+enum {
+    STRIP_COLS = 64,   // kernels that add rows together split by columns
+    BLOCK_COLS = 4096, // and so is a single long row
+};
 
 static void add_rows(const Op *op, int64_t first, int64_t end) {
     const AddArgs *args = &op->add;
@@ -17,8 +20,26 @@ static void add_rows(const Op *op, int64_t first, int64_t end) {
     }
 }
 
+static Tensor long_row_part(Tensor row, int64_t first, int64_t end) {
+    return tensor_exists(row) ? tensor_cols(row, first, size_min(end, row.cols) - first) : row;
+}
+
+static void add_blocks(const Op *op, int64_t first, int64_t end) {
+    const AddArgs *args = &op->add;
+    first *= BLOCK_COLS;
+    end *= BLOCK_COLS;
+    add_rows(&(Op){OP_ADD,
+                   .add = {long_row_part(args->out, first, end), long_row_part(args->x, first, end),
+                           long_row_part(args->addend, first, end)}},
+             0, 1);
+}
+
 static void add(const KernelContext *context, const Op *op) {
-    cpu_run_rows(context, op, op->add.out.rows, op->add.out.cols, add_rows);
+    Tensor out = op->add.out;
+    if (out.rows == 1)
+        cpu_run_rows(context, op, size_divide_up(out.cols, BLOCK_COLS), BLOCK_COLS, add_blocks);
+    else
+        cpu_run_rows(context, op, out.rows, out.cols, add_rows);
 }
 
 static void gather_some(const Op *op, int64_t first, int64_t end) {
@@ -26,12 +47,13 @@ static void gather_some(const Op *op, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         const int32_t *indices = host_at(args.indices, row, 0);
         Row out = row_of(args.out, row);
-        for (int64_t i = 0; i < args.indices.cols; i++)
-            INVARIANT(indices[i] >= 0 && indices[i] < args.table.rows);
         for (int64_t col = 0; col < out.size; col += LANES) {
-            Floats sum = row_load(row_of(args.table, indices[0]), col);
-            for (int64_t i = 1; i < args.indices.cols; i++)
-                sum += row_load(row_of(args.table, indices[i]), col);
+            Floats sum = {0};
+            for (int64_t i = 0; i < args.indices.cols; i++) {
+                int64_t index = indices[i] - args.first_index;
+                if (index >= 0 && index < args.table.rows)
+                    sum += row_load(row_of(args.table, index), col);
+            }
             row_update(out, col, sum, args.accumulate);
         }
     }
@@ -54,11 +76,9 @@ static void scatter_strips(const Op *op, int64_t first, int64_t end) {
     Matrix table = strips_of(args->table, first, end);
     Matrix x = strips_of(args->x, first, end);
     for (int64_t row = 0; row < x.rows; row++) {
-        int64_t index = host_index(args->indices, row);
-        if (index == args->skipped)
-            continue;
-        INVARIANT(index >= 0 && index < table.rows);
-        row_scale(row_in(table, index), row_in(x, row), 1, true);
+        int64_t index = host_index(args->indices, row) - args->first_index;
+        if (host_index(args->indices, row) != args->skipped && index >= 0 && index < table.rows)
+            row_scale(row_in(table, index), row_in(x, row), 1, true);
     }
 }
 
@@ -186,7 +206,7 @@ static void dropout_rows(const Op *op, int64_t first, int64_t end) {
         Row x = row_of(args.x, row);
         Row out = row_of(args.out, row);
         for (int64_t col = 0; col < x.size; col += LANES) {
-            Bits bits = (Bits)lane_numbers() + (uint32_t)col;
+            Bits bits = (Bits)lane_numbers() + (uint32_t)(args.first_col + col);
             DROPOUT_HASH(bits, row_key);
             Floats factor = floats_select(bits >= threshold, gain, (Floats){0});
             row_update(out, col, row_load(x, col) * factor, args.accumulate);

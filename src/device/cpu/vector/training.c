@@ -1,6 +1,7 @@
 // The loss, the gradient's norm and the optimiser. A NaN or an infinity always shows in the first
 // two, since that is how a run finds out that it has diverged.
 #include "device/cpu/vector/level.h"
+#include "device/reference/kernels.h"
 
 enum { BLOCK = 4096, SUM_PARTS = 256 }; // flat tensors are cut into blocks
 
@@ -12,25 +13,56 @@ static float largest_logit(Row logits) {
     return floats_largest(largest);
 }
 
-static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
-    const CrossEntropyArgs *args = &op->cross_entropy;
+static void summarise_rows(const Op *op, int64_t first, int64_t end) {
+    const SummariseLogitsArgs *args = &op->summarise_logits;
     for (int64_t row = first; row < end; row++) {
-        int64_t target = host_index(args->targets, row);
-        INVARIANT(target >= 0 && target < args->logits.cols);
+        int64_t target = host_index(args->targets, row) - args->first_class;
         float *values = host_at(args->logits, row, 0);
         Row logits = row_of_floats(values, args->logits.cols);
         float largest = largest_logit(logits);
-        double margin = (double)largest - values[target];
+        double sum = 0;
+        for (int64_t start = 0; start < logits.size; start += BLOCK) {
+            float block[BLOCK]; // the logits must stay
+            int64_t count = size_min(BLOCK, logits.size - start);
+            sum += row_exponentiate(
+                row_of_floats(memcpy(block, values + start, count * sizeof(float)), count),
+                largest);
+        }
+        host_set(args->summary, 0, 2 * row, largest + log(sum));
+        host_set(args->summary, 0, 2 * row + 1,
+                 target >= 0 && target < logits.size ? values[target] : 0);
+    }
+}
+
+static void summarise_logits(const KernelContext *context, const Op *op) {
+    Tensor logits = op->summarise_logits.logits;
+    cpu_run_rows(context, op, logits.rows, logits.cols, summarise_rows);
+}
+
+static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
+    const CrossEntropyArgs *args = &op->cross_entropy;
+    for (int64_t row = first; row < end; row++) {
+        int64_t target = host_index(args->targets, row) - args->first_class;
+        bool is_here = target >= 0 && target < args->logits.cols;
+        INVARIANT(is_here || tensor_exists(args->summaries));
+        float *values = host_at(args->logits, row, 0);
+        Row logits = row_of_floats(values, args->logits.cols);
+        float largest = largest_logit(logits);
+        LogitsSummary all = {.target = is_here ? values[target] : 0};
         double sum = row_exponentiate(logits, largest);
-        host_set(args->losses, 0, row, margin + log(sum));
+        all.log_sum = largest + log(sum);
+        if (tensor_exists(args->summaries)) {
+            all = reference_join_summaries(args->summaries, row);
+            sum = exp(all.log_sum - largest);
+        }
+        host_set(args->losses, 0, row, all.log_sum - all.target);
         if (!tensor_exists(args->d_logits))
             continue;
         double weight = host_get(args->weights, 0, row);
-        float factor = (float)(weight / sum);
-        Row d_logits = row_of(args->d_logits, row);
-        double d_target = weight * (values[target] / sum - 1);
-        row_scale(d_logits, logits, factor, false);
-        host_set(args->d_logits, row, target, d_target);
+        double d_target = is_here ? weight * (values[target] / sum - 1) : 0;
+        row_scale(row_of(args->d_logits, row), logits, (float)(weight / sum), false);
+        if (is_here)
+            host_set(args->d_logits, row, target, d_target);
     }
 }
 
@@ -118,6 +150,7 @@ static void adamw(const KernelContext *context, const Op *op) {
 
 void AT_LEVEL(vector_add_training)(Kernel *kernels) {
     kernels[OP_CROSS_ENTROPY] = (Kernel){.run = cross_entropy};
+    kernels[OP_SUMMARISE_LOGITS] = (Kernel){.run = summarise_logits};
     kernels[OP_SUM_SQUARES] = (Kernel){.run = sum_squares};
     kernels[OP_ADAMW] = (Kernel){.run = adamw};
 }

@@ -10,7 +10,8 @@ target_link_libraries(firn_test_support PUBLIC firn_core firn_cmocka)
 target_compile_definitions(firn_test_support PUBLIC
   FIRN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures"
   FIRN_SOURCE_ROOT="${PROJECT_SOURCE_DIR}"
-  FIRN_PROGRAM="$<TARGET_FILE:firn>")
+  FIRN_PROGRAM="$<TARGET_FILE:firn>"
+  FIRN_MPIEXEC="$<$<BOOL:${MPI_C_FOUND}>:${MPIEXEC_EXECUTABLE}>")
 
 file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
 foreach(source ${test_sources})

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <time.h>
@@ -14,7 +15,19 @@
 
 enum { BAR_CELLS = 16, LOG_INTERVAL_SECONDS = 30 };
 
+static atomic_bool is_silent;
+
+bool console_is_silent(void) {
+    return is_silent;
+}
+
+void console_set_silent(bool silent) {
+    is_silent = silent;
+}
+
 static void print_line(const char *prefix, const char *format, va_list arguments) {
+    if (is_silent)
+        return;
     char line[4096];
     vsnprintf(line, sizeof line, format, arguments);
     fprintf(stderr, "%s%s%s\n", isatty(STDERR_FILENO) ? CLEAR_LINE : "", prefix, line);
@@ -57,7 +70,8 @@ void progress_show(Progress *progress, double fraction, bool milestone, const ch
     double now = clock_seconds();
     if (progress->shown_at == 0)
         progress->shown_at = now;
-    if (!milestone && now - progress->shown_at < (terminal ? 0.1 : LOG_INTERVAL_SECONDS))
+    if (is_silent ||
+        (!milestone && now - progress->shown_at < (terminal ? 0.1 : LOG_INTERVAL_SECONDS)))
         return;
     progress->shown_at = now;
     progress->unfinished_line = terminal;

@@ -5,6 +5,9 @@
 
 #include <stdint.h>
 
+// For all ranks but one.
+void console_set_silent(bool silent);
+bool console_is_silent(void);                               // also in a signal handler
 void console_print(const char *format, ...) PRINTF_LIKE(1); // one line
 void console_notice(const char *format, ...) PRINTF_LIKE(1);
 void console_warning(const char *format, ...) PRINTF_LIKE(1);

@@ -38,6 +38,10 @@ bool settings_given(const Settings *settings, const char *key) {
     return json_object_get(settings->given, key) != NULL;
 }
 
+bool settings_pretrains(const Settings *settings) {
+    return strcmp(settings->objective, "pretrain") == 0;
+}
+
 int settings_threads(const Settings *settings) {
     return settings->threads > 0 ? (int)settings->threads : omp_get_max_threads();
 }
@@ -252,5 +256,5 @@ bool settings_parse(Settings *settings, int count, char *const *arguments, Error
         string_list_free(&flags[i].values);
     }
     free(flags);
-    return ok;
+    return ok && settings_read_deepspeed(settings, error);
 }

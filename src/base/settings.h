@@ -50,9 +50,14 @@ typedef struct {
     char *output_dir, *device, *logging_strategy, *eval_strategy, *save_strategy, *save_dtype;
     double logging_steps, eval_steps, save_steps;
     double save_interval, max_time; // seconds; 0 is never
-    int64_t save_total_limit, threads;
+    int64_t save_total_limit, max_shard_size, threads;
     int64_t max_memory; // bytes; 0 is all that the device has
     Switch bf16, gradient_checkpointing;
+
+    int64_t zero_stage, tensor_parallel, pipeline_parallel, expert_parallel;
+    StringList pipeline_layers;
+    char *deepspeed;
+    double ddp_timeout; // seconds
 
     char *prompt, *system_prompt;
     int64_t max_new_tokens, top_k;
@@ -70,6 +75,7 @@ bool settings_parse(Settings *settings, int count, char *const *arguments, Error
 // Sets one key from its text, as a flag would.
 bool settings_set(Settings *settings, const char *key, const char *value, Error *error);
 bool settings_given(const Settings *settings, const char *key);
+bool settings_pretrains(const Settings *settings);
 // The threads to use: the setting, else OpenMP's default.
 int settings_threads(const Settings *settings);
 // The settings that `command` uses, in a form that settings_parse reads back from a file.

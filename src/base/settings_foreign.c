@@ -35,9 +35,8 @@ const ForeignKey foreign_keys[] = {
     {"use_dora", "false", NULL},
     {"load_in_8bit", "false", NULL},
     {"load_in_4bit", "false", NULL},
-    {"fsdp", "false", NULL},
+    {"fsdp", "false", "zero_stage 3 shards as FSDP does"},
     {"fsdp_config", "", NULL},
-    {"deepspeed", "", NULL},
 
     {.name = "report_to"},
     {.name = "run_name"},
@@ -122,7 +121,7 @@ const ForeignKey foreign_keys[] = {
     {.name = "ddp_bucket_cap_mb"},
     {.name = "ddp_broadcast_buffers"},
     {.name = "ddp_backend"},
-    {.name = "ddp_timeout"},
+
     {.name = "local_rank"},
     {.name = "ignore_bias_buffers"},
     {.name = "bnb_4bit_quant_type"},

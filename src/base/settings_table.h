@@ -53,5 +53,8 @@ void setting_reset(const Setting *setting, Settings *settings);
 bool setting_word_in(const char *word, const char *words);
 bool setting_is_truth_word(const char *word);
 
+// Takes over what the file in `deepspeed` sets, if there is one.
+bool settings_read_deepspeed(Settings *settings, Error *error);
+
 void settings_describe(CommandId command, Text *out); // for --help
 void settings_reference_page(Text *out);              // Markdown

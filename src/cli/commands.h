@@ -2,11 +2,12 @@
 #pragma once
 
 #include "base/settings.h"
+#include "mesh/mesh.h"
 
-bool command_train(Settings *settings, Error *error);
-bool command_data(Settings *settings, Error *error);
-bool command_eval(Settings *settings, Error *error);
-bool command_generate(Settings *settings, Error *error);
+bool command_train(Settings *settings, Mesh *mesh, Error *error);
+bool command_data(Settings *settings, Mesh *mesh, Error *error);
+bool command_eval(Settings *settings, Mesh *mesh, Error *error);
+bool command_generate(Settings *settings, Mesh *mesh, Error *error);
 
 // Prints one line of JSON on stdout and releases the value.
 void command_print_json(json_t *result);

@@ -26,7 +26,8 @@ static bool show(const Splits *splits, const Settings *settings, const Codec *co
     return true;
 }
 
-bool command_data(Settings *settings, Error *error) {
+bool command_data(Settings *settings, Mesh *mesh, Error *error) {
+    (void)mesh;
     ModelSource source;
     Codec codec = {0};
     Splits splits = {0};

@@ -7,10 +7,12 @@
 #include <math.h>
 #include <stdio.h>
 
-bool command_eval(Settings *settings, Error *error) {
+bool command_eval(Settings *settings, Mesh *mesh, Error *error) {
     FeedTotals totals;
-    if (!evaluation_run(settings, &totals, error))
+    if (!evaluation_run(settings, mesh, &totals, error))
         return false;
+    if (!mesh_leads(mesh))
+        return true;
     double loss = totals.loss / (double)totals.labels;
     if (settings->json)
         command_print_json(json_pack(

@@ -3,7 +3,8 @@
 #include "base/json.h"
 #include "deliver/generation.h"
 
-bool command_generate(Settings *settings, Error *error) {
+bool command_generate(Settings *settings, Mesh *mesh, Error *error) {
+    (void)mesh;
     Generated generated;
     bool ok = generation_run(settings, settings->json ? NULL : stdout, &generated, error);
     if (ok && settings->json)

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/settings_table.h"
+#include "train/stop.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -14,12 +15,13 @@
 typedef struct {
     const char *name;
     CommandId id;
-    bool (*run)(Settings *settings, Error *error);
+    bool (*run)(Settings *settings, Mesh *mesh, Error *error);
     const char *summary, *example;
 } Command;
 
 static const Command commands[] = {
-    {"train", COMMAND_TRAIN, command_train, "Fine-tune a model. The same command resumes.",
+    {"train", COMMAND_TRAIN, command_train,
+     "Pretrain or fine-tune a model. The same command resumes.",
      "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name chats.jsonl \\\n"
      "    --use_peft --learning_rate 2e-4 --output_dir runs/first"},
     {"data", COMMAND_DATA, command_data, "Show what the model will see of a data set.",
@@ -94,17 +96,26 @@ static int run_command(const Command *command, int count, char **arguments) {
     for (int i = 0; i < count; i++)
         if (asks_for_help(arguments[i]))
             return print_settings(command);
-    Settings settings;
+    Settings settings = {0};
     Error error = {0};
-    bool ok = settings_parse(&settings, count, arguments, &error);
-    if (ok)
+    Mesh mesh = mesh_alone();
+    if (command->id == COMMAND_TRAIN)
+        stop_watch(); // a warning may come before MPI has started
+    bool ok = (!(command->id & (COMMAND_TRAIN | COMMAND_EVAL)) ||
+               mesh_open(&mesh, command->id == COMMAND_TRAIN, &error)) &&
+              mesh_agree(&mesh, settings_parse(&settings, count, arguments, &error), &error);
+    if (ok) {
+        mesh.timeout = settings.ddp_timeout;
         explain_model(command, &settings);
-    ok = ok && command->run(&settings, &error);
+    }
+    ok = ok && command->run(&settings, &mesh, &error);
+    stop_defer(); // a launcher answers the first rank's exit with SIGTERM to the others
     settings_free(&settings);
-    if (ok && (fflush(stdout) != 0 || ferror(stdout)))
+    if ((fflush(stdout) != 0 || ferror(stdout)) && ok)
         ok = fail_runtime(&error, "cannot write the result to stdout. Is the disk full?");
     if (!ok)
         console_print("firn: %s", error.message);
+    mesh_close(&mesh);
     return ok ? 0 : (int)error.kind;
 }
 

@@ -4,14 +4,14 @@
 
 #include <stdio.h>
 
-bool command_train(Settings *settings, Error *error) {
+bool command_train(Settings *settings, Mesh *mesh, Error *error) {
     json_t *result = NULL;
-    bool ok = train_run(settings, &result, error);
-    if (result && settings->json) {
+    bool ok = train_run(settings, mesh, &result, error);
+    if (result && settings->json && mesh_leads(mesh)) {
         command_print_json(result);
         return ok;
     }
-    if (ok)
+    if (ok && mesh_leads(mesh))
         printf("Trained %lld steps to a loss of %.4f. The result is in %s\n",
                json_integer_value(json_object_get(result, "steps")),
                json_number_value(json_object_get(result, "loss")), settings->output_dir);

@@ -4,7 +4,7 @@
 #include "base/console.h"
 #include "base/json.h"
 #include "base/random.h"
-#include "data/prepare.h"
+#include "data/joining.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -49,6 +49,8 @@ static bool find_key(const StringList *paths, const Recipe *recipe, uint64_t *ke
                               settings->completion_only_loss == SWITCH_OFF,
                               settings->skip_bad_records};
     *key = XXH3_64bits(parts, sizeof parts);
+    if (recipe->row_length > 0)
+        *key = random_bits(*key, recipe->row_length);
     bool ok = true;
     for (int64_t i = 0; ok && i < paths->count; i++) {
         ok = add_file_to_key(paths->items[i], key, total_bytes, error);
@@ -113,6 +115,18 @@ static bool write_hashed(void *context, const char *bytes, int64_t length, Error
     return false;
 }
 
+static json_t *write_samples(Writer *writer, const StringList *paths, int64_t total_bytes,
+                             const Recipe *recipe, Error *error) {
+    if (recipe->row_length == 0)
+        return prepare_files(paths, total_bytes, recipe, write_hashed, writer, error);
+    Joiner joiner = joiner_create(recipe->row_length, write_hashed, writer);
+    json_t *summary = prepare_files(paths, total_bytes, recipe, joiner_add, &joiner, error);
+    if (joiner_finish(&joiner, summary, error))
+        return summary;
+    json_decref(summary);
+    return NULL;
+}
+
 static bool build(const char *path, uint64_t key, const StringList *paths, int64_t total_bytes,
                   const Recipe *recipe, Error *error) {
     Writer writer = {0};
@@ -120,7 +134,7 @@ static bool build(const char *path, uint64_t key, const StringList *paths, int64
         return false;
     writer.hash = XXH3_createState();
     XXH3_64bits_reset(writer.hash);
-    json_t *summary = prepare_files(paths, total_bytes, recipe, write_hashed, &writer, error);
+    json_t *summary = write_samples(&writer, paths, total_bytes, recipe, error);
     Trailer trailer = blank_trailer;
     trailer.key = key;
     trailer.sample_bytes = writer.size;

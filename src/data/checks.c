@@ -42,6 +42,10 @@ static void report_losses(const Dataset *dataset) {
     if (json_object_get(shapes, shape_name(SHAPE_PAIR)) ||
         json_object_get(shapes, shape_name(SHAPE_PAIR_IDS)))
         console_notice("of preference pairs, the chosen side is used.");
+    if (json_object_get(summary, "documents"))
+        console_notice("%s documents are joined and cut into rows; the last %s tokens fill none.",
+                       label_count(count_at(summary, "documents")).text,
+                       label_count(count_at(summary, "left_over")).text);
     if (count_at(summary, "skipped") > 0)
         console_warning("%s bad records were skipped. The first: %s",
                         label_count(count_at(summary, "skipped")).text,

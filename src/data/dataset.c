@@ -27,12 +27,13 @@ static void cut_samples(Dataset *dataset) {
     }
 }
 
-static bool open_one(Dataset **opened, const char *name, const Recipe *recipe, ModelLimits limits,
+static bool open_one(Dataset **opened, const char *name, Recipe *recipe, ModelLimits limits,
                      Error *error) {
     Dataset *dataset = *opened = alloc_zeroed(1, sizeof *dataset);
     *dataset = (Dataset){name, .max_length = recipe->settings->max_length};
     if (limits.positions > 0 && !settings_given(recipe->settings, "max_length"))
         dataset->max_length = size_min(dataset->max_length, limits.positions);
+    recipe->row_length = settings_pretrains(recipe->settings) ? dataset->max_length : 0;
     if (!token_cache_open(&dataset->cache, name, recipe, error))
         return false;
     cut_samples(dataset);

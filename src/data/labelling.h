@@ -9,6 +9,7 @@ typedef struct {
     const Codec *codec;
     const Columns *columns;
     int64_t vocabulary; // 0 if it isn't known
+    int64_t row_length; // to which joined records are cut; 0 keeps them apart
 } Recipe;
 
 // What has been seen in the records, beyond their tokens.

@@ -1,51 +1,64 @@
 #include "deliver/evaluation.h"
 
+#include "model/layout.h"
+
 #include <math.h>
 
 static void rehearse(Engine *engine, void *feed) {
     feed_rehearse(feed, engine);
 }
 
-static bool open_data(Splits *splits, const Settings *settings, const Codec *codec,
-                      const ModelConfig *config, Error *error) {
-    ModelLimits limits = {config->vocabulary, config->position_limit};
-    Settings chosen = *settings;
-    if (settings->eval_dataset_name) {
-        chosen.dataset_name = settings->eval_dataset_name;
+typedef struct {
+    const Settings *settings;
+    Mesh *mesh;
+    ModelSource source;
+    Codec codec;
+    Splits splits;
+} Inputs;
+
+// One process evaluates a run file that was written for many ranks, too.
+static bool open_inputs(void *context, Error *error) {
+    Inputs *inputs = context;
+    ModelSource *source = &inputs->source;
+    Settings chosen = *inputs->settings;
+    if (chosen.eval_dataset_name) {
+        chosen.dataset_name = chosen.eval_dataset_name;
         chosen.eval_dataset_name = NULL;
     }
-    return splits_open(splits, &chosen, codec, limits, error) &&
-           splits_check(splits, &chosen, limits, error);
+    if (!source_open(source, &chosen, HUB_WEIGHTS, error) ||
+        (inputs->mesh->ranks > 1 && !layout_arrange(inputs->mesh, &chosen, &source->config, error)))
+        return false;
+    ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
+    return codec_open(&inputs->codec, &chosen, source->folder, source->adapter_folder, error) &&
+           splits_open(&inputs->splits, &chosen, &inputs->codec, limits, error) &&
+           splits_check(&inputs->splits, &chosen, limits, error);
 }
 
-bool evaluation_run(const Settings *settings, FeedTotals *totals, Error *error) {
-    ModelSource source;
-    Codec codec = {0};
-    Splits splits = {0};
+bool evaluation_run(const Settings *settings, Mesh *mesh, FeedTotals *totals, Error *error) {
+    Inputs inputs = {settings, mesh};
     Feed feed = {0};
     Engine engine = {0};
-    bool ok = source_open(&source, settings, HUB_WEIGHTS, error) &&
-              codec_open(&codec, settings, source.folder, source.adapter_folder, error) &&
-              open_data(&splits, settings, &codec, &source.config, error);
+    bool ok = mesh_leader_first(mesh, open_inputs, &inputs, error);
     if (ok) {
-        feed_create(&feed, splits.held_out ? splits.held_out : splits.train, (OrderOptions){0},
-                    settings->per_device_eval_batch_size, false);
+        feed_create(&feed, inputs.splits.held_out ? inputs.splits.held_out : inputs.splits.train,
+                    (OrderOptions){0}, settings->per_device_eval_batch_size, false);
         EngineWork work = {.bf16 = settings->bf16,
                            .positions = feed.worst.longest,
                            .rehearse = rehearse,
                            .context = &feed};
-        ok = engine_plan(&engine, &source, settings, work, error);
+        ok = engine_plan(&engine, mesh, &inputs.source, settings, work, error);
     }
     if (ok)
-        engine_describe(&engine);
+        engine_describe(&engine, settings);
     ok = ok && engine_start(&engine, settings->seed, false, error) &&
          feed_evaluate(&feed, &engine, totals, error) &&
          (isfinite(totals->loss) ||
-          fail_runtime(error, "the loss is not finite. Check the weights in %s.", source.folder));
+          fail_runtime(error, "the loss is not finite. Check the weights in %s.",
+                       inputs.source.folder));
     engine_close(&engine);
     feed_free(&feed);
-    splits_free(&splits);
-    codec_free(&codec);
-    source_close(&source);
+    splits_free(&inputs.splits);
+    codec_free(&inputs.codec);
+    source_close(&inputs.source);
     return ok;
 }

@@ -16,6 +16,7 @@ typedef struct {
     ModelSource source;
     Codec codec;
     Engine engine;
+    Tape tape;
     Tokens prompt;
     bool is_chat;
     int64_t capacity; // the prompt and the most tokens that may follow
@@ -107,11 +108,13 @@ static bool is_end_token(const Generator *generator, int32_t id) {
     return false;
 }
 
-static void issue(Engine *engine, const Batch *batch, int64_t past, float *logits) {
-    Pass pass = pass_begin(engine->device, engine->model->type, batch);
+static void issue(Generator *generator, const Batch *batch, int64_t past, float *logits) {
+    Engine *engine = &generator->engine;
+    Pass pass = pass_begin(engine->device, engine->exchange, engine->model->type, batch);
     pass.caches = true;
     pass.past = past;
-    Tensor hidden = model_forward(engine->model, &pass, &engine->tape);
+    Tensor hidden = model_forward(engine->model, &pass, &generator->tape,
+                                  model_take_stream(engine->model, &pass));
     op_download(pass.stream,
                 (DownloadArgs){logits, head_logits(engine->model, &pass,
                                                    tensor_rows(hidden, hidden.rows - 1, 1))});
@@ -124,10 +127,11 @@ static BatchShape chunk_shape(int64_t tokens) {
 }
 
 static void rehearse(Engine *engine, void *context) {
-    const Generator *generator = context;
+    Generator *generator = context;
     Batch batch = {.shape = chunk_shape(generator->prompt.count)};
-    tape_reserve_cache(&engine->tape, engine->model, engine->device, generator->capacity);
-    issue(engine, &batch, generator->capacity - batch.shape.tokens, NULL);
+    tape_create(&generator->tape, engine->model);
+    tape_reserve_cache(&generator->tape, engine->model, engine->device, generator->capacity);
+    issue(generator, &batch, generator->capacity - batch.shape.tokens, NULL);
 }
 
 // Leaves the logits of the token that follows `ids`, which stand from position `past` on.
@@ -141,7 +145,7 @@ static bool consume(Generator *generator, const int32_t *ids, int64_t count, int
             batch->positions[i] = (int32_t)(past + done + i);
         }
         batch->sample_starts[1] = (int32_t)batch->shape.tokens;
-        issue(&generator->engine, batch, past + done, generator->logits);
+        issue(generator, batch, past + done, generator->logits);
         if (!stream_wait(generator->engine.stream, error))
             return false;
     }
@@ -192,6 +196,7 @@ bool generation_run(const Settings *settings, FILE *live, Generated *generated, 
     if (!settings->prompt)
         return fail_input(error, "prompt is missing. Give the text with --prompt.");
     Generator generator = {.settings = settings};
+    Mesh mesh = mesh_alone();
     ModelSource *source = &generator.source;
     bool ok =
         source_open(source, settings, HUB_WEIGHTS, error) &&
@@ -203,13 +208,14 @@ bool generation_run(const Settings *settings, FILE *live, Generated *generated, 
                        .positions = generator.capacity,
                        .rehearse = rehearse,
                        .context = &generator};
-    ok = ok && engine_plan(&generator.engine, source, settings, work, error) &&
+    ok = ok && engine_plan(&generator.engine, &mesh, source, settings, work, error) &&
          engine_start(&generator.engine, settings->seed, false, error) &&
          write_text(&generator, live, generated, error);
     free(generator.logits);
     batch_free(&generator.batch);
     json_decref(generator.end_tokens);
     tokens_free(&generator.prompt);
+    tape_free(&generator.tape);
     engine_close(&generator.engine);
     codec_free(&generator.codec);
     source_close(source);

@@ -205,19 +205,19 @@ static void read_qwen3_5_moe(ModelConfig *config, ConfigReader reader) {
 
 static const struct {
     const char *model_type;
-    ModelFamily family;
     void (*read)(ModelConfig *config, ConfigReader reader);
+    ModelFamily family;
     bool is_nested; // the text model's keys are in text_config
 } model_types[] = {
-    {"gpt2", FAMILY_GPT2, read_gpt2},
-    {"llama", FAMILY_LLAMA, read_dense},
-    {"qwen2", FAMILY_QWEN2, read_dense},
-    {"qwen3", FAMILY_QWEN3, read_dense},
-    {"qwen3_moe", FAMILY_QWEN3, read_qwen3_moe},
-    {"qwen3_5", FAMILY_QWEN3_5, read_qwen3_5, true},
-    {"qwen3_5_text", FAMILY_QWEN3_5, read_qwen3_5},
-    {"qwen3_5_moe", FAMILY_QWEN3_5, read_qwen3_5_moe, true},
-    {"qwen3_5_moe_text", FAMILY_QWEN3_5, read_qwen3_5_moe},
+    {"gpt2", read_gpt2, FAMILY_GPT2},
+    {"llama", read_dense, FAMILY_LLAMA},
+    {"qwen2", read_dense, FAMILY_QWEN2},
+    {"qwen3", read_dense, FAMILY_QWEN3},
+    {"qwen3_moe", read_qwen3_moe, FAMILY_QWEN3},
+    {"qwen3_5", read_qwen3_5, FAMILY_QWEN3_5, true},
+    {"qwen3_5_text", read_qwen3_5, FAMILY_QWEN3_5},
+    {"qwen3_5_moe", read_qwen3_5_moe, FAMILY_QWEN3_5, true},
+    {"qwen3_5_moe_text", read_qwen3_5_moe, FAMILY_QWEN3_5},
 };
 
 static void read_type(ModelConfig *config, ConfigReader outer, int64_t type) {

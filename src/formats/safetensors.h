@@ -60,7 +60,9 @@ bool stored_tensor_read(const StoredTensor *tensor, int64_t first, int64_t count
 typedef bool (*TensorSource)(void *context, int64_t index, int64_t first_byte, int64_t size,
                              void *out, Error *error);
 
+// STEM.safetensors, or shards and their index.
 typedef struct {
+    const char *folder, *stem;
     const StoredTensor *tensors;
     int64_t count;
     TensorSource source;
@@ -68,6 +70,9 @@ typedef struct {
     int64_t shard_bytes; // a file grows past this only to hold a single tensor; 0 for one file
 } TensorSet;
 
-// Writes STEM.safetensors, or shards and their index, each atomically and in bounded memory, and
-// removes what an earlier set of that stem left.
-bool tensor_set_write(const TensorSet *set, const char *folder, const char *stem, Error *error);
+// One process begins and ends a set, which also removes what an earlier one of that stem left. In
+// between, any may write each of its files, atomically and in bounded memory.
+int tensor_set_files(const TensorSet *set);
+bool tensor_set_begin(const TensorSet *set, Error *error);
+bool tensor_set_write_file(const TensorSet *set, int file, Error *error);
+bool tensor_set_end(const TensorSet *set, Error *error);

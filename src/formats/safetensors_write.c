@@ -26,10 +26,10 @@ static void format_header(const TensorSet *set, int64_t first, int64_t end, Text
     json_decref(header);
 }
 
-static bool write_file(const TensorSet *set, int64_t first, int64_t end, const char *folder,
-                       const char *name, Error *error) {
+static bool write_file(const TensorSet *set, int64_t first, int64_t end, const char *name,
+                       Error *error) {
     AtomicFile file;
-    char *path = path_join(folder, name);
+    char *path = path_join(set->folder, name);
     bool ok = atomic_open(&file, path, error);
     free(path);
     if (!ok)
@@ -63,30 +63,40 @@ static int64_t shard_end(const TensorSet *set, int64_t first) {
     return end;
 }
 
-static bool write_shards(const TensorSet *set, const char *folder, const char *stem,
-                         StringList *written, Error *error) {
-    int shards = 0;
-    for (int64_t first = 0; first < set->count; first = shard_end(set, first))
-        shards++;
+int tensor_set_files(const TensorSet *set) {
+    int files = 1;
+    for (int64_t end = shard_end(set, 0); end < set->count; end = shard_end(set, end))
+        files++;
+    return files;
+}
+
+static char *file_name(const TensorSet *set, int file, int files) {
+    return files == 1 ? alloc_format("%s.safetensors", set->stem)
+                      : alloc_format("%s-%05d-of-%05d.safetensors", set->stem, file + 1, files);
+}
+
+bool tensor_set_write_file(const TensorSet *set, int file, Error *error) {
+    int64_t first = 0;
+    for (int i = 0; i < file; i++)
+        first = shard_end(set, first);
+    char *name = file_name(set, file, tensor_set_files(set));
+    bool ok = write_file(set, first, shard_end(set, first), name, error);
+    free(name);
+    return ok;
+}
+
+static bool write_index(const TensorSet *set, StringList *names, Error *error) {
     json_t *map = json_object();
     json_int_t total = 0;
-    bool ok = true;
-    for (int64_t first = 0; ok && first < set->count;) {
-        int64_t end = shard_end(set, first);
-        char *name =
-            alloc_format("%s-%05d-of-%05d.safetensors", stem, (int)written->count + 1, shards);
-        string_list_add(written, name);
-        ok = write_file(set, first, end, folder, name, error);
-        for (; first < end; first++) {
-            json_object_set_new(map, set->tensors[first].name, json_string(name));
+    for (int64_t first = 0, file = 0; first < set->count; file++)
+        for (int64_t end = shard_end(set, first); first < end; first++) {
+            json_object_set_new(map, set->tensors[first].name, json_string(names->items[file]));
             total += set->tensors[first].bytes;
         }
-        free(name);
-    }
     json_t *index = json_pack("{s:{s:I}, s:o}", "metadata", "total_size", total, "weight_map", map);
-    char *name = alloc_format("%s.safetensors.index.json", stem);
-    string_list_add(written, name);
-    ok = ok && json_folder_write(folder, name, index, error);
+    char *name = alloc_format("%s.safetensors.index.json", set->stem);
+    string_list_add(names, name);
+    bool ok = json_folder_write(set->folder, name, index, error);
     free(name);
     json_decref(index);
     return ok;
@@ -116,20 +126,22 @@ static bool remove_others(const char *folder, const char *stem, const StringList
     return ok;
 }
 
-bool tensor_set_write(const TensorSet *set, const char *folder, const char *stem, Error *error) {
-    StringList written = {0};
-    bool ok = true;
-    if (shard_end(set, 0) == set->count) {
-        char *name = alloc_format("%s.safetensors", stem);
-        string_list_add(&written, name);
-        ok = write_file(set, 0, set->count, folder, name, error);
+bool tensor_set_begin(const TensorSet *set, Error *error) {
+    // An old index over half-replaced shards would load as a mixture of two models.
+    return tensor_set_files(set) == 1 ||
+           remove_others(set->folder, set->stem, &(StringList){0}, error);
+}
+
+bool tensor_set_end(const TensorSet *set, Error *error) {
+    StringList names = {0};
+    int files = tensor_set_files(set);
+    for (int file = 0; file < files; file++) {
+        char *name = file_name(set, file, files);
+        string_list_add(&names, name);
         free(name);
-    } else {
-        // An old index over half-replaced shards would load as a mixture of two models.
-        ok = remove_others(folder, stem, &written, error) &&
-             write_shards(set, folder, stem, &written, error);
     }
-    ok = ok && remove_others(folder, stem, &written, error);
-    string_list_free(&written);
+    bool ok = (files == 1 || write_index(set, &names, error)) &&
+              remove_others(set->folder, set->stem, &names, error);
+    string_list_free(&names);
     return ok;
 }

@@ -3,25 +3,52 @@
 
 #include <math.h>
 
+static void enter_unit(Builder *builder, int unit, bool is_here) {
+    builder->unit = unit;
+    builder->elsewhere = !is_here;
+}
+
+// The parameters that come next belong to the branch, as does its norm.
+static Branch *declare_branch(Model *model, Builder *builder, int index, NormKind kind,
+                              const char *norm) {
+    enter_unit(builder, FIRST_BRANCH_UNIT + index, span_has(model->stage, index));
+    model->branches[index].norm = norm_declare(builder, kind, norm, model->config->hidden);
+    return &model->branches[index];
+}
+
+static Parameter vocabulary_matrix(const Builder *builder) {
+    const ModelConfig *config = builder->config;
+    Parameter matrix = builder_matrix(builder, (Shape){2, {config->vocabulary, config->hidden}});
+    matrix.placement.cut = builder_cut(builder, config->vocabulary, 1);
+    return matrix;
+}
+
 // Leaves the builder in the embedding's unit.
 static void declare_embedding(Model *model, Builder *builder, const char *body, const char *name) {
-    const ModelConfig *config = model->config;
-    builder_enter(builder, EMBEDDING_UNIT, "%s", body);
+    Group stages = model->store.grid->pipeline;
+    bool tied = model->config->tied_head;
+    Parameter embedding = vocabulary_matrix(builder);
+    embedding.start.zero_row = model->config->pad_token + 1;
+    embedding.tied = tied && stages.size > 1;
+    enter_unit(builder, EMBEDDING_UNIT, group_is_first(stages) || (tied && group_is_last(stages)));
+    builder_enter(builder, "%s", body);
     builder->kind = "embedding and head";
-    model->embedding = builder_matrix(builder, name, config->vocabulary, config->hidden);
-    model->embedding->start.zero_row = config->pad_token + 1;
+    model->embedding = builder_add(builder, name, embedding);
+    model->vocabulary = embedding.placement.cut.slices[0].span;
+    enter_unit(builder, EMBEDDING_UNIT, group_is_first(stages));
 }
 
 static void declare_head(Model *model, Builder *builder, const char *body, NormKind kind,
                          const char *norm) {
     const ModelConfig *config = model->config;
-    builder_enter(builder, HEAD_UNIT, "%s", body);
+    model->head_unit = config->tied_head ? EMBEDDING_UNIT : model->store.unit_count - 1;
+    enter_unit(builder, model->head_unit, group_is_last(model->store.grid->pipeline));
+    builder_enter(builder, "%s", body);
     model->head_norm = norm_declare(builder, kind, norm, config->hidden);
-    builder_enter(builder, HEAD_UNIT, "lm_head.");
+    builder_enter(builder, "lm_head.");
     builder->kind = model->embedding->kind;
-    model->head = config->tied_head
-                      ? model->embedding
-                      : builder_matrix(builder, "weight", config->vocabulary, config->hidden);
+    model->head = config->tied_head ? model->embedding
+                                    : builder_add(builder, "weight", vocabulary_matrix(builder));
 }
 
 static LinearSpec conv1d(const char *name, int64_t inputs, int64_t outputs, double deviation) {
@@ -33,22 +60,21 @@ static void declare_gpt2(Model *model, Builder *builder) {
     int64_t hidden = config->hidden;
     double to_residual = config->initializer_range / sqrt(2 * (double)config->layers);
     declare_embedding(model, builder, "transformer.", "wte.weight");
-    model->position_embedding = builder_matrix(builder, "wpe.weight", config->positions, hidden);
+    model->position_embedding = builder_add(
+        builder, "wpe.weight", builder_matrix(builder, (Shape){2, {config->positions, hidden}}));
     for (int block = 0; block < config->layers; block++) {
-        Branch *branches = &model->branches[block * BLOCK_LAYERS];
         double scale = (config->scales_attention ? 1 / sqrt((double)config->head_size) : 1) /
                        (config->scales_attention_by_layer ? block + 1 : 1);
-        builder_enter(builder, FIRST_BLOCK_UNIT + block, "transformer.h.%d.", block);
-        branches[0].norm = norm_declare(builder, NORM_LAYER, "ln_1", hidden);
-        branches[0].layer = attention_declare(
+        builder_enter(builder, "transformer.h.%d.", block);
+        Branch *branch = declare_branch(model, builder, block * BLOCK_LAYERS, NORM_LAYER, "ln_1");
+        branch->layer = attention_declare(
             builder, (AttentionSpec){.input = conv1d("attn.c_attn", hidden, 3 * hidden, 0),
                                      .output = conv1d("attn.c_proj", hidden, hidden, to_residual),
                                      .scale = scale});
-        branches[1].norm = norm_declare(builder, NORM_LAYER, "ln_2", hidden);
+        branch = declare_branch(model, builder, block * BLOCK_LAYERS + 1, NORM_LAYER, "ln_2");
         builder->kind = "feed-forward";
-        branches[1].layer =
-            mlp_declare(builder, conv1d("mlp.c_fc", hidden, config->mlp_width, 0),
-                        conv1d("mlp.c_proj", config->mlp_width, hidden, to_residual));
+        branch->layer = mlp_declare(builder, conv1d("mlp.c_fc", hidden, config->mlp_width, 0),
+                                    conv1d("mlp.c_proj", config->mlp_width, hidden, to_residual));
     }
     declare_head(model, builder, "transformer.", NORM_LAYER, "ln_f");
 }
@@ -108,13 +134,14 @@ static void declare_llama(Model *model, Builder *builder) {
     NormKind norm = config->family == FAMILY_QWEN3_5 ? NORM_RMS_OFFSET : NORM_RMS;
     declare_embedding(model, builder, body, "embed_tokens.weight");
     for (int block = 0; block < config->layers; block++) {
-        Branch *branches = &model->branches[block * BLOCK_LAYERS];
-        builder_enter(builder, FIRST_BLOCK_UNIT + block, "%slayers.%d.", body, block);
-        branches[0].norm = norm_declare(builder, norm, "input_layernorm", config->hidden);
-        branches[0].layer = config->delta.in_layer[block] ? delta_net_declare(builder)
-                                                          : llama_attention(model, builder, norm);
-        branches[1].norm = norm_declare(builder, norm, "post_attention_layernorm", config->hidden);
-        branches[1].layer = llama_feed_forward(model, builder, block);
+        builder_enter(builder, "%slayers.%d.", body, block);
+        Branch *branch =
+            declare_branch(model, builder, block * BLOCK_LAYERS, norm, "input_layernorm");
+        branch->layer = config->delta.in_layer[block] ? delta_net_declare(builder)
+                                                      : llama_attention(model, builder, norm);
+        branch = declare_branch(model, builder, block * BLOCK_LAYERS + 1, norm,
+                                "post_attention_layernorm");
+        branch->layer = llama_feed_forward(model, builder, block);
     }
     declare_head(model, builder, body, norm, "norm");
 }

@@ -169,14 +169,33 @@ static void reserve_cache(const Layer *layer, Device *device, NumberType type, i
     ((State *)memory)->cache = device_take(device, MEMORY_SAVED, type, tokens, 2 * width);
 }
 
+// By heads. The input's parts are the last ones of queries, keys and values, or one for all three.
+static void cut_linears(const Builder *builder, AttentionSpec *spec, Cut queries, Cut keys) {
+    LinearPart *parts = spec->input.parts;
+    spec->output.input_cut = queries;
+    if (spec->gated_queries.inputs > 0) {
+        spec->gated_queries.parts[0].cut =
+            builder_cut(builder, builder->config->heads, 2 * builder->config->head_size);
+        parts[0].cut = parts[1].cut = keys;
+    } else if (parts[1].name) {
+        parts[0].cut = queries;
+        parts[1].cut = parts[2].cut = keys;
+    } else {
+        parts[0].cut = cut_join(queries, cut_join(keys, keys));
+    }
+}
+
 Layer *attention_declare(Builder *builder, AttentionSpec spec) {
     const ModelConfig *config = builder->config;
+    Cut queries = builder_cut(builder, config->heads, config->head_size);
+    Cut keys = builder_cut(builder, config->kv_heads, config->head_size);
+    cut_linears(builder, &spec, queries, keys);
     Attention *self = alloc_zeroed(1, sizeof *self);
     *self = (Attention){.layer = {sizeof(State), forward, backward, reserve_cache},
                         .rotary = spec.rotary,
                         .head_size = config->head_size,
-                        .query_width = config->heads * config->head_size,
-                        .key_width = config->kv_heads * config->head_size,
+                        .query_width = cut_size(queries, 0),
+                        .key_width = cut_size(keys, 0),
                         .scale = (float)spec.scale};
     builder->kind = "attention";
     if (spec.gated_queries.inputs > 0) {

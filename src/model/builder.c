@@ -9,7 +9,7 @@
 
 #define ALL_LINEAR "all-linear"
 
-void builder_enter(Builder *builder, int unit, const char *format, ...) {
+void builder_enter(Builder *builder, const char *format, ...) {
     char scope[256];
     va_list arguments;
     va_start(arguments, format);
@@ -17,22 +17,25 @@ void builder_enter(Builder *builder, int unit, const char *format, ...) {
     va_end(arguments);
     free(builder->scope);
     builder->scope = alloc_string(scope);
-    builder->unit = unit;
+}
+
+Cut builder_cut(const Builder *builder, int64_t pieces, int64_t width) {
+    return cut_create(builder->store->grid->tensor, pieces, width);
 }
 
 Parameter *builder_add(Builder *builder, const char *name, Parameter parameter) {
     parameter.name = alloc_format("%s%s", builder->scope, name);
     parameter.kind = builder->kind;
+    parameter.elsewhere |= builder->elsewhere;
     parameter.trains = builder->trains && !builder->source->has_adapter;
     return store_add(builder->store, builder->unit, parameter);
 }
 
-Parameter *builder_matrix(Builder *builder, const char *name, int64_t rows, int64_t cols) {
-    return builder_add(builder, name,
-                       (Parameter){.shape = {2, {rows, cols}},
-                                   .type = builder->type,
-                                   .decays = true,
-                                   .start = {START_NORMAL, builder->config->initializer_range}});
+Parameter builder_matrix(const Builder *builder, Shape shape) {
+    return (Parameter){.shape = shape,
+                       .type = builder->type,
+                       .decays = true,
+                       .start = {START_NORMAL, builder->config->initializer_range}};
 }
 
 Parameter *builder_vector(Builder *builder, const char *name, int64_t size, float start) {
@@ -90,6 +93,7 @@ Parameter *builder_add_adapter(Builder *builder, const char *module, char half,
     parameter.kind = builder->kind;
     parameter.type = builder->type;
     parameter.trains = builder->trains;
+    parameter.elsewhere = builder->elsewhere;
     parameter.decays = parameter.in_adapter = true;
     if (half == 'A')
         parameter.start = (Start){START_UNIFORM, 1 / sqrtf((float)parameter.shape.sizes[1])};

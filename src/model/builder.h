@@ -1,7 +1,7 @@
 // What layers need while they declare their parameters.
 #pragma once
 
-#include "model/parameters.h"
+#include "model/sharding.h"
 #include "model/source.h"
 
 #define ROUTED_EXPERTS "routed experts"
@@ -19,16 +19,19 @@ typedef struct {
     NumberType type; // of the products
     bool trains;     // the adapter if there is one, else everything
     int unit;
+    bool elsewhere;   // whether the unit belongs to another stage of the pipeline
     char *scope;      // what names start with: model.layers.3.
     const char *kind; // of the parameters that come next
     Adaptable modules, parameters;
 } Builder;
 
-void builder_enter(Builder *builder, int unit, const char *format, ...) PRINTF_LIKE(3);
+void builder_enter(Builder *builder, const char *format, ...) PRINTF_LIKE(2); // a scope
+// This tensor rank's share of so many heads, or other pieces, of that width.
+Cut builder_cut(const Builder *builder, int64_t pieces, int64_t width);
 // Declares a parameter of the base model, whose name is the scope and then `name`.
 Parameter *builder_add(Builder *builder, const char *name, Parameter parameter);
 // In the products' type, with weight decay, starting from normal values.
-Parameter *builder_matrix(Builder *builder, const char *name, int64_t rows, int64_t cols);
+Parameter builder_matrix(const Builder *builder, Shape shape);
 // In f32, without weight decay.
 Parameter *builder_vector(Builder *builder, const char *name, int64_t size, float start);
 // Whether the base or the adapter has a file that holds the scope's tensor of that name.

@@ -9,7 +9,8 @@
 typedef struct {
     Layer layer;
     const DeltaConfig *config;
-    int64_t key_width, value_width, channels; // the convolution's: queries | keys | values
+    int64_t value_heads, key_width, value_width; // of this rank
+    int64_t channels;                            // the convolution's: queries | keys | values
     Linear input, output;
     Parameter *taps, *log_rates, *biases;
     Norm norm;
@@ -35,12 +36,11 @@ static Tensor z_of(const DeltaNet *self, Tensor projected) {
 }
 
 static Tensor b_of(const DeltaNet *self, Tensor projected) {
-    return tensor_cols(projected, self->channels + self->value_width, self->config->value_heads);
+    return tensor_cols(projected, self->channels + self->value_width, self->value_heads);
 }
 
 static Tensor a_of(const DeltaNet *self, Tensor projected) {
-    return tensor_cols(projected, projected.cols - self->config->value_heads,
-                       self->config->value_heads);
+    return tensor_cols(projected, projected.cols - self->value_heads, self->value_heads);
 }
 
 // Puts the remembered rows before the new ones, and remembers the last of them all.
@@ -78,11 +78,10 @@ static Prepared prepare(const DeltaNet *self, const Pass *pass, const State *sta
                                  1 / sqrtf((float)key_size));
     prepared.keys =
         to_length(tensor_cols(prepared.activated, self->key_width, self->key_width), zeros, 1);
-    prepared.gates =
-        (DeltaGatesArgs){device_take(pass->device, MEMORY_SCRATCH, TYPE_F32, input.rows,
-                                     2 * self->config->value_heads),
-                         a_of(self, state->projected), b_of(self, state->projected),
-                         parameter_value(self->log_rates), parameter_value(self->biases)};
+    prepared.gates = (DeltaGatesArgs){
+        device_take(pass->device, MEMORY_SCRATCH, TYPE_F32, input.rows, 2 * self->value_heads),
+        a_of(self, state->projected), b_of(self, state->projected),
+        parameter_value(self->log_rates), parameter_value(self->biases)};
     prepared.rule =
         (DeltaRuleArgs){tensor_cols(units, 0, self->key_width),
                         tensor_cols(units, self->key_width, self->key_width),
@@ -181,40 +180,46 @@ static void reserve_cache(const Layer *layer, Device *device, NumberType type, i
     (void)tokens;
     state->history = device_take(device, MEMORY_SAVED, type, config->taps - 1, self->channels);
     state->memory = device_take(device, MEMORY_SAVED, TYPE_F32,
-                                config->value_heads * config->key_size, config->value_size);
+                                self->value_heads * config->key_size, config->value_size);
 }
 
 Layer *delta_net_declare(Builder *builder) {
     const DeltaConfig *config = &builder->config->delta;
     int64_t hidden = builder->config->hidden;
-    int64_t heads = config->value_heads;
+    Cut heads = builder_cut(builder, config->value_heads, 1);
+    Cut keys = builder_cut(builder, config->key_heads, config->key_size);
+    Cut values = builder_cut(builder, config->value_heads, config->value_size);
+    Cut channels = cut_join(keys, cut_join(keys, values));
     DeltaNet *self = alloc_zeroed(1, sizeof *self);
     *self = (DeltaNet){{sizeof(State), forward, backward, reserve_cache},
                        config,
-                       config->key_heads * config->key_size,
-                       heads * config->value_size};
-    self->channels = 2 * self->key_width + self->value_width;
+                       cut_size(heads, 0),
+                       cut_size(keys, 0),
+                       cut_size(values, 0),
+                       cut_size(channels, 0)};
     builder->kind = "delta net";
     linear_declare(&self->input, builder,
                    (LinearSpec){hidden,
-                                {{"linear_attn.in_proj_qkv", self->channels},
-                                 {"linear_attn.in_proj_z", self->value_width},
-                                 {"linear_attn.in_proj_b", heads},
-                                 {"linear_attn.in_proj_a", heads}}});
-    linear_declare(&self->output, builder,
-                   (LinearSpec){self->value_width, {{"linear_attn.out_proj", hidden}}});
-    self->taps =
-        builder_add(builder, "linear_attn.conv1d.weight",
-                    (Parameter){.shape = {3, {self->channels, 1, config->taps}},
-                                .type = TYPE_F32,
-                                .decays = true,
-                                .start = {START_NORMAL, builder->config->initializer_range}});
-    self->log_rates = builder_add(builder, "linear_attn.A_log",
-                                  (Parameter){.shape = {1, {heads}},
-                                              .type = TYPE_F32,
-                                              .decays = true,
-                                              .start = {START_LOG_OF_UNIFORM, 16}});
-    self->biases = builder_vector(builder, "linear_attn.dt_bias", heads, 1);
+                                {{"linear_attn.in_proj_qkv", channels.whole, channels},
+                                 {"linear_attn.in_proj_z", values.whole, values},
+                                 {"linear_attn.in_proj_b", heads.whole, heads},
+                                 {"linear_attn.in_proj_a", heads.whole, heads}}});
+    linear_declare(
+        &self->output, builder,
+        (LinearSpec){values.whole, {{"linear_attn.out_proj", hidden}}, .input_cut = values});
+    Parameter taps = builder_matrix(builder, (Shape){3, {channels.whole, 1, config->taps}});
+    taps.type = TYPE_F32;
+    taps.placement.cut = channels;
+    self->taps = builder_add(builder, "linear_attn.conv1d.weight", taps);
+    Parameter for_each_head = {.shape = {1, {heads.whole}},
+                               .type = TYPE_F32,
+                               .placement = {heads, .cuts_cols = true},
+                               .start = {START_CONSTANT, 1}};
+    Parameter log_rates = for_each_head;
+    log_rates.decays = true;
+    log_rates.start = (Start){START_LOG_OF_UNIFORM, 16};
+    self->log_rates = builder_add(builder, "linear_attn.A_log", log_rates);
+    self->biases = builder_add(builder, "linear_attn.dt_bias", for_each_head);
     self->norm = norm_declare(builder, NORM_RMS, "linear_attn.norm", config->value_size);
     return &self->layer;
 }

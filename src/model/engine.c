@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/console.h"
+#include "model/layout.h"
 #include "model/weights.h"
 
 // For the program, the libraries' code and buffers, and the blocks in which files are copied.
@@ -9,50 +10,88 @@ static const int64_t host_reserve = 192 << 20;
 
 typedef struct {
     bool bf16, recompute;
-} Layout;
+} Way;
 
 static bool allows(Switch setting, bool value) {
     return setting == SWITCH_AUTO || (setting == SWITCH_ON) == value;
 }
 
-static bool rehearse(Engine *engine, const ModelSource *source, const EngineWork *work,
-                     Layout layout, Error *error) {
-    tape_free(&engine->tape);
+// Takes over the figures of the rank that has the least to spare.
+static void compare_ranks(Engine *engine, int64_t own_budget) {
+    Mesh *mesh = engine->mesh;
+    double bytes = (double)device_total_bytes(engine->device);
+    double most[] = {bytes, bytes - (double)own_budget};
+    mesh_combine(mesh, COMBINE_MAX, most, COUNT_OF(most));
+    double tightest = bytes - (double)own_budget == most[1] ? mesh->rank : mesh->ranks;
+    mesh_combine(mesh, COMBINE_MIN, &tightest, 1);
+    double figures[MEMORY_PARTS + 1] = {0};
+    for (MemoryPart part = 0; tightest == mesh->rank && part <= MEMORY_PARTS; part++)
+        figures[part] =
+            (double)(part < MEMORY_PARTS ? device_part_bytes(engine->device, part) : own_budget);
+    mesh_combine(mesh, COMBINE_SUM, figures, COUNT_OF(figures));
+    for (MemoryPart part = 0; part < MEMORY_PARTS; part++)
+        engine->part_bytes[part] = (int64_t)figures[part];
+    engine->budget = (int64_t)figures[MEMORY_PARTS];
+    engine->most_bytes = (int64_t)most[0];
+}
+
+static int64_t needed_bytes(const Engine *engine) {
+    int64_t total = 0;
+    for (MemoryPart part = 0; part < MEMORY_PARTS; part++)
+        total += engine->part_bytes[part];
+    return total;
+}
+
+typedef struct {
+    const ModelSource *source;
+    const EngineWork *work;
+    Span blocks;
+    int64_t own_budget;
+} Rehearsal;
+
+static bool rehearse(Engine *engine, const Rehearsal *rehearsal, Way way, Error *error) {
+    const EngineWork *work = rehearsal->work;
     model_free(engine->model);
     device_forget(engine->device);
-    engine->recomputes = layout.recompute;
-    engine->model = model_create(source, layout.bf16 ? TYPE_BF16 : TYPE_F32, work->trains, error);
-    if (!engine->model)
+    engine->recomputes = way.recompute;
+    engine->model = model_create(rehearsal->source, engine->exchange, rehearsal->blocks,
+                                 way.bf16 ? TYPE_BF16 : TYPE_F32, work->trains, error);
+    if (!mesh_agree(engine->mesh, engine->model != NULL, error))
         return false;
-    tape_create(&engine->tape, engine->model);
     model_lay_out(engine->model, engine->device, work->positions);
     work->rehearse(engine, work->context);
+    store_settle(&engine->model->store);
+    compare_ranks(engine, rehearsal->own_budget);
     return true;
 }
 
 static void print_memory(const Engine *engine) {
     for (MemoryPart part = 0; part < MEMORY_PARTS; part++)
-        if (device_part_bytes(engine->device, part) > 0)
+        if (engine->part_bytes[part] > 0)
             console_print("  %-20s %12s", memory_part_name(part),
-                          label_bytes(device_part_bytes(engine->device, part)).text);
-    console_print("  %-20s %12s of %s available", "total",
-                  label_bytes(device_total_bytes(engine->device)).text,
-                  label_bytes(engine->budget).text);
+                          label_bytes(engine->part_bytes[part]).text);
+    console_print("  %-20s %12s of %s available%s", "total", label_bytes(needed_bytes(engine)).text,
+                  label_bytes(engine->budget).text,
+                  engine->mesh->ranks > 1 ? " on the fullest rank" : "");
 }
 
 static bool refuse(const Engine *engine, const Settings *settings, const EngineWork *work,
                    Error *error) {
-    const Device *device = engine->device;
-    int64_t weights = device_part_bytes(device, MEMORY_WEIGHTS);
-    int64_t training = device_part_bytes(device, MEMORY_MASTER_WEIGHTS) +
-                       device_part_bytes(device, MEMORY_GRADIENTS) +
-                       device_part_bytes(device, MEMORY_OPTIMISER);
+    const int64_t *bytes = engine->part_bytes;
+    Layout layout = engine->mesh->grid.layout;
+    int64_t weights = bytes[MEMORY_WEIGHTS];
+    int64_t training =
+        bytes[MEMORY_MASTER_WEIGHTS] + bytes[MEMORY_GRADIENTS] + bytes[MEMORY_OPTIMISER];
     console_print("memory");
     print_memory(engine);
     error_set(error, ERROR_INPUT,
               "this does not fit in memory: it needs at least %s, and %s is available%s. Remedies:",
-              label_bytes(device_total_bytes(device)).text, label_bytes(engine->budget).text,
+              label_bytes(needed_bytes(engine)).text, label_bytes(engine->budget).text,
               engine->budget == settings->max_memory ? " under max_memory" : "");
+    if (layout.data > 1 && layout.zero_stage < 3)
+        error_append(error, " a higher zero_stage;");
+    if (engine->mesh->ranks > 1)
+        error_append(error, " more tensor_parallel or pipeline_parallel;");
     if (work->trains && !engine->model->source->has_adapter && weights < engine->budget)
         error_append(error, " use_peft (LoRA), which needs no gradients or optimiser state for the "
                             "model's weights;");
@@ -68,35 +107,43 @@ static bool refuse(const Engine *engine, const Settings *settings, const EngineW
     return false;
 }
 
-bool engine_plan(Engine *engine, const ModelSource *source, const Settings *settings,
+// The ranks of a node share its memory, and all measure it before any of them allocates.
+static int64_t find_budget(const Engine *engine, const Settings *settings) {
+    int64_t share = device_free_bytes(engine->device) / mesh_ranks_on_node(engine->mesh);
+    int64_t budget = size_max(share - host_reserve, 0);
+    return settings->max_memory > 0 ? size_min(budget, settings->max_memory) : budget;
+}
+
+bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Settings *settings,
                  EngineWork work, Error *error) {
-    *engine = (Engine){.device = device_open(settings->device, settings_threads(settings), error)};
-    if (!engine->device)
+    bool shares_cores = mesh->ranks > 1 && settings->threads == 0 && !getenv("OMP_NUM_THREADS");
+    int threads = shares_cores ? mesh_own_cores(mesh) : settings_threads(settings);
+    *engine = (Engine){mesh, device_open(settings->device, threads, error)};
+    if (!mesh_agree(mesh, engine->device != NULL, error))
         return false;
     engine->stream = device_stream(engine->device);
-    engine->budget = size_max(device_free_bytes(engine->device) - host_reserve, 0);
-    if (settings->max_memory > 0)
-        engine->budget = size_min(engine->budget, settings->max_memory);
-    bool faster = device_has_bf16(engine->device);
-    const Layout layouts[] = {{faster, false}, {faster, true}, {!faster, false}, {!faster, true}};
-    Layout smallest = layouts[0];
+    engine->exchange = exchange_create(mesh, engine->device);
+    Rehearsal rehearsal = {source, &work,
+                           layout_blocks(settings, &source->config, mesh->grid.pipeline),
+                           find_budget(engine, settings)};
+    bool faster = mesh_all(mesh, device_has_bf16(engine->device));
+    const Way ways[] = {{faster, false}, {faster, true}, {!faster, false}, {!faster, true}};
+    Way smallest = ways[0];
     int64_t fewest_bytes = INT64_MAX;
-    for (int i = 0; i < COUNT_OF(layouts); i++) {
-        if (!allows(work.bf16, layouts[i].bf16) ||
-            !allows(work.trains ? work.recompute : SWITCH_OFF, layouts[i].recompute))
+    for (int i = 0; i < COUNT_OF(ways); i++) {
+        if (!allows(work.bf16, ways[i].bf16) ||
+            !allows(work.trains ? work.recompute : SWITCH_OFF, ways[i].recompute))
             continue;
-        if (!rehearse(engine, source, &work, layouts[i], error))
+        if (!rehearse(engine, &rehearsal, ways[i], error))
             return false;
-        int64_t bytes = device_total_bytes(engine->device);
-        if (bytes <= engine->budget)
-            return weights_check(engine->model, error);
-        if (bytes < fewest_bytes) {
-            fewest_bytes = bytes;
-            smallest = layouts[i];
+        if (needed_bytes(engine) <= engine->budget)
+            return mesh_agree(mesh, weights_check(engine->model, error), error);
+        if (needed_bytes(engine) < fewest_bytes) {
+            fewest_bytes = needed_bytes(engine);
+            smallest = ways[i];
         }
     }
-    return rehearse(engine, source, &work, smallest, error) &&
-           refuse(engine, settings, &work, error);
+    return rehearse(engine, &rehearsal, smallest, error) && refuse(engine, settings, &work, error);
 }
 
 static void print_kinds(const Model *model) {
@@ -118,7 +165,7 @@ static void print_kinds(const Model *model) {
             "experts.gate_up_proj,experts.down_proj.");
 }
 
-void engine_describe(const Engine *engine) {
+void engine_describe(const Engine *engine, const Settings *settings) {
     const Model *model = engine->model;
     int64_t trained = store_count(&model->store, NULL, true);
     console_print("model    %s%s, %s parameters, %s of them trained", model->config->model_type,
@@ -127,6 +174,7 @@ void engine_describe(const Engine *engine) {
                   label_count(trained).text);
     if (trained > 0)
         print_kinds(model);
+    layout_describe(engine->mesh, settings, model->config);
     console_print("kernels  %s", device_description(engine->device));
     console_print("memory   bf16 %s%s, gradient_checkpointing %s",
                   model->type == TYPE_BF16 ? "on" : "off",
@@ -138,7 +186,7 @@ void engine_describe(const Engine *engine) {
 }
 
 bool engine_start(Engine *engine, uint64_t seed, bool frozen_only, Error *error) {
-    if (!device_commit(engine->device, error)) {
+    if (!mesh_agree(engine->mesh, device_commit(engine->device, error), error)) {
         error->kind = ERROR_INPUT;
         error_append(error, ". Set max_memory to what this machine really gives.");
         return false;
@@ -147,8 +195,8 @@ bool engine_start(Engine *engine, uint64_t seed, bool frozen_only, Error *error)
 }
 
 void engine_close(Engine *engine) {
-    tape_free(&engine->tape);
     model_free(engine->model);
+    exchange_free(engine->exchange);
     device_close(engine->device);
     *engine = (Engine){0};
 }

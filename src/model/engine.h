@@ -1,5 +1,6 @@
 // A model on a device. Its work is rehearsed on the dry device, in one precision and way of
 // keeping activations after another, until one fits; only then is memory allocated.
+// All ranks of the mesh make each call, and choose, succeed or fail together.
 #pragma once
 
 #include "model/model.h"
@@ -7,12 +8,15 @@
 typedef struct Engine Engine;
 
 struct Engine {
+    Mesh *mesh;
     Device *device;
     Stream *stream;
+    Exchange *exchange;
     Model *model;
-    Tape tape;
     bool recomputes;
-    int64_t budget; // the bytes that tensors may take
+    // Of the rank with the least room to spare: the bytes that tensors take, and may take.
+    int64_t part_bytes[MEMORY_PARTS], budget;
+    int64_t most_bytes; // on any rank
 };
 
 typedef struct {
@@ -24,12 +28,12 @@ typedef struct {
     void *context;
 } EngineWork;
 
-// Chooses a layout and checks the weight files, but allocates nothing. Refuses work that can't fit.
+// Chooses the way and checks the weight files, but allocates nothing. Refuses work that can't fit.
 // The engine must be closed even if this fails.
-bool engine_plan(Engine *engine, const ModelSource *source, const Settings *settings,
+bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Settings *settings,
                  EngineWork work, Error *error);
-// Prints the model, the kernels and the table of memory.
-void engine_describe(const Engine *engine);
+// Prints the model, the layout, the kernels and the table of memory.
+void engine_describe(const Engine *engine, const Settings *settings);
 // Allocates the memory and loads the weights; see weights_load.
 bool engine_start(Engine *engine, uint64_t seed, bool frozen_only, Error *error);
 void engine_close(Engine *engine);

@@ -2,10 +2,10 @@
 //
 // The experts work on rows sorted by expert, a row for each assignment, so memory doesn't depend on
 // the routing. An assignment's weight scales the activation, not the expert's wider output, which
-// then needn't be kept.
+// then needn't be kept. Under expert parallelism a rank may get any number of rows, so it keeps
+// none: the backward pass sends them again.
+#include "model/dispatch.h"
 #include "model/layer.h"
-
-#include "base/alloc.h"
 
 #include <stdalign.h>
 
@@ -17,10 +17,16 @@ typedef struct {
     Activation function;
 } Experts;
 
+// What the routed experts leave of their rows for the backward pass.
+typedef struct {
+    Tensor weights, projected, input_narrowed, output_narrowed;
+} Routed;
+
 typedef struct {
     RouteArgs route;
-    Tensor projected, shared, gate; // the gate before its sigmoid
-    Tensor router_narrowed, input_narrowed, output_narrowed, gate_narrowed;
+    Routed routed;
+    Tensor shared, gate; // the gate before its sigmoid
+    Tensor router_narrowed, gate_narrowed;
     alignas(Tensor) char inner[];
 } State;
 
@@ -69,22 +75,51 @@ static void shared_forward(const Experts *self, const Pass *pass, Tensor x, Tens
         op_scale_rows(pass->stream, (ScaleRowsArgs){y, state->shared, gate_share(pass, state)});
 }
 
+// With `answers`, the rows turn into the experts' outputs.
+static Routed routed_forward(const Experts *self, const Pass *sorted, Tensor rows, Tensor weights,
+                             bool answers) {
+    Routed routed = {weights, pass_keep(sorted, self->input.outputs)};
+    Tensor activated = pass_scratch(sorted, self->output.inputs);
+    routed.input_narrowed = linear_forward(&self->input, sorted, rows, routed.projected);
+    op_activate(sorted->stream, mlp_activation(self->function, routed.projected, activated));
+    op_scale_rows(sorted->stream, (ScaleRowsArgs){activated, activated, weights});
+    routed.output_narrowed =
+        linear_forward(&self->output, sorted, activated, answers ? rows : (Tensor){0});
+    return routed;
+}
+
+static bool is_spread(const Pass *pass) {
+    return pass->grid->expert.size > 1;
+}
+
+static void spread_forward(const Experts *self, const Pass *pass, const RouteArgs *route,
+                           Tensor rows) {
+    Dispatch dispatch = dispatch_open(pass, route);
+    for (Pass arrived; dispatch_next_round(&dispatch, &arrived);) {
+        Tensor inputs = dispatch_out(&dispatch, &arrived, rows);
+        Tensor weights = dispatch_out(&dispatch, &arrived, route->weights);
+        exchange_finish(pass->exchange);
+        routed_forward(self, &arrived, inputs, weights, true);
+        dispatch_back(&dispatch, inputs, rows);
+        exchange_finish(pass->exchange);
+    }
+}
+
 static void forward(const Layer *layer, const Pass *pass, Tensor x, Tensor y, void *memory) {
     const Experts *self = (const Experts *)layer;
     State *state = memory;
     if (layer->inner)
         shared_forward(self, pass, x, y, state);
     route(self, pass, x, state);
+    if (is_spread(pass) && !tensor_exists(y))
+        return;
     Pass sorted = over_assignments(pass, state);
-    Tensor rows = pass_scratch(&sorted, x.cols); // the experts' inputs, then their outputs
-    Tensor activated = pass_scratch(&sorted, self->output.inputs);
-    state->projected = pass_keep(&sorted, self->input.outputs);
+    Tensor rows = pass_scratch(&sorted, x.cols);
     op_gather_rows(pass->stream, (GatherRowsArgs){rows, x, state->route.sources});
-    state->input_narrowed = linear_forward(&self->input, &sorted, rows, state->projected);
-    op_activate(pass->stream, mlp_activation(self->function, state->projected, activated));
-    op_scale_rows(pass->stream, (ScaleRowsArgs){activated, activated, state->route.weights});
-    state->output_narrowed =
-        linear_forward(&self->output, &sorted, activated, tensor_exists(y) ? rows : y);
+    if (is_spread(pass))
+        spread_forward(self, pass, &state->route, rows);
+    else
+        state->routed = routed_forward(self, &sorted, rows, state->route.weights, tensor_exists(y));
     if (tensor_exists(y))
         op_gather_rows(pass->stream,
                        (GatherRowsArgs){y, rows, state->route.places, layer->inner != NULL});
@@ -104,25 +139,43 @@ static void shared_backward(const Experts *self, const Pass *pass, Tensor x, Ten
     linear_backward(&self->shared_gate, pass, x, state->gate_narrowed, d_gate, d_x, true);
 }
 
-// Turns `projected` into its own gradient, and returns that of the assignments' weights.
-static Tensor output_backward(const Experts *self, const Pass *sorted, const State *state,
-                              Tensor d_rows) {
+// d_rows turns from the outputs' gradient into the inputs'. Sets that of the weights.
+static void routed_backward(const Experts *self, const Pass *sorted, const Routed *routed,
+                            Tensor rows, Tensor d_rows, Tensor d_weights) {
     Stream *stream = sorted->stream;
-    ActivateArgs args =
-        mlp_activation(self->function, state->projected, pass_scratch(sorted, self->output.inputs));
+    ActivateArgs args = mlp_activation(self->function, routed->projected,
+                                       pass_scratch(sorted, self->output.inputs));
     Tensor weighed = pass_scratch(sorted, self->output.inputs);
     Tensor d_weighed = pass_scratch(sorted, self->output.inputs);
-    Tensor d_weights = scratch_column(sorted, TYPE_F32);
     op_activate(stream, args);
     if (linear_needs_input(&self->output))
-        op_scale_rows(stream, (ScaleRowsArgs){weighed, args.out, state->route.weights});
-    linear_backward(&self->output, sorted, weighed, state->output_narrowed, d_rows, d_weighed,
+        op_scale_rows(stream, (ScaleRowsArgs){weighed, args.out, routed->weights});
+    linear_backward(&self->output, sorted, weighed, routed->output_narrowed, d_rows, d_weighed,
                     false);
     op_dot_rows(stream, (DotRowsArgs){d_weights, d_weighed, args.out});
-    op_scale_rows(stream, (ScaleRowsArgs){d_weighed, d_weighed, state->route.weights});
+    op_scale_rows(stream, (ScaleRowsArgs){d_weighed, d_weighed, routed->weights});
+    // In place, so that `projected` turns into its own gradient.
     op_activate_backward(stream, (ActivateBackwardArgs){self->function, args.x, args.factor,
                                                         d_weighed, args.x, args.factor});
-    return d_weights;
+    linear_backward(&self->input, sorted, rows, routed->input_narrowed, routed->projected, d_rows,
+                    false);
+}
+
+static void spread_backward(const Experts *self, const Pass *pass, const RouteArgs *route,
+                            Tensor rows, Tensor d_rows, Tensor d_weights) {
+    Dispatch dispatch = dispatch_open(pass, route);
+    for (Pass arrived; dispatch_next_round(&dispatch, &arrived);) {
+        Tensor inputs = dispatch_out(&dispatch, &arrived, rows);
+        Tensor weights = dispatch_out(&dispatch, &arrived, route->weights);
+        Tensor d_arrived = dispatch_out(&dispatch, &arrived, d_rows);
+        Tensor d_arrived_weights = scratch_column(&arrived, TYPE_F32);
+        exchange_finish(pass->exchange);
+        Routed routed = routed_forward(self, &arrived, inputs, weights, false);
+        routed_backward(self, &arrived, &routed, inputs, d_arrived, d_arrived_weights);
+        dispatch_back(&dispatch, d_arrived, d_rows);
+        dispatch_back(&dispatch, d_arrived_weights, d_weights);
+        exchange_finish(pass->exchange);
+    }
 }
 
 static void backward(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y, Tensor d_x,
@@ -133,62 +186,78 @@ static void backward(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y,
         shared_backward(self, pass, x, d_y, d_x, state);
     Pass sorted = over_assignments(pass, state);
     Tensor d_rows = pass_scratch(&sorted, x.cols);
+    Tensor d_weights = scratch_column(&sorted, TYPE_F32);
     Tensor d_logits = pass_scratch(pass, self->config->count);
-    Tensor rows = linear_needs_input(&self->input) ? pass_scratch(&sorted, x.cols) : (Tensor){0};
+    Tensor rows = {0};
     op_gather_rows(pass->stream, (GatherRowsArgs){d_rows, d_y, state->route.sources});
-    Tensor d_weights = output_backward(self, &sorted, state, d_rows);
-    if (tensor_exists(rows))
+    if (is_spread(pass) || linear_needs_input(&self->input)) {
+        rows = pass_scratch(&sorted, x.cols);
         op_gather_rows(pass->stream, (GatherRowsArgs){rows, x, state->route.sources});
-    linear_backward(&self->input, &sorted, rows, state->input_narrowed, state->projected, d_rows,
-                    false);
+    }
+    if (is_spread(pass))
+        spread_backward(self, pass, &state->route, rows, d_rows, d_weights);
+    else
+        routed_backward(self, &sorted, &state->routed, rows, d_rows, d_weights);
     op_gather_rows(pass->stream,
                    (GatherRowsArgs){d_x, d_rows, state->route.places, layer->inner != NULL});
+    // The tensor ranks' gradients are summed, so only one of them adds the balance loss's.
+    float balance_weight = group_is_first(pass->grid->tensor) ? pass->balance_weight : 0;
     op_route_backward(pass->stream,
-                      (RouteBackwardArgs){state->route, d_weights, d_logits, pass->balance_weight});
+                      (RouteBackwardArgs){state->route, d_weights, d_logits, balance_weight});
     linear_backward(&self->router, pass, x, state->router_narrowed, d_logits, d_x, true);
 }
 
 // On disk the stack is one tensor, or a matrix for each expert and part. In memory both are the
-// same.
-static void declare_stack(Linear *linear, Builder *builder, const char *fused,
+// same. `matrix` is the placement of one such matrix.
+static void declare_stack(Linear *linear, Builder *builder, LinearSpec spec, Placement matrix,
                           const char *const *parts, int part_count) {
-    Parameter stack = {.shape = {3, {linear->experts, linear->outputs, linear->inputs}},
-                       .type = builder->type,
-                       .decays = true,
-                       .start = {START_NORMAL, builder->config->initializer_range}};
+    LinearPart fused = spec.parts[0];
+    Parameter stack =
+        builder_matrix(builder, (Shape){3, {spec.experts, fused.outputs, spec.inputs}});
+    stack.routed = true;
+    *linear = linear_shell(builder, spec);
     if (!builder_is_stored(builder, "mlp.experts.0.gate_proj.weight", false)) {
-        linear->weight = builder_add(builder, fused, stack);
+        stack.placement =
+            (Placement){matrix.cuts_cols ? matrix.cut : fused.cut, matrix.cuts_cols, spec.experts};
+        linear->weight = builder_add(builder, fused.name, stack);
         return;
     }
-    stack.shape = (Shape){2, {linear->outputs / part_count, linear->inputs}};
-    for (int i = 0; i < linear->experts * part_count; i++) {
+    stack.shape = (Shape){2, {fused.outputs / part_count, spec.inputs}};
+    stack.placement = matrix;
+    Span held = group_share(builder->store->grid->expert, spec.experts);
+    for (int i = 0; i < spec.experts * part_count; i++) {
         char *name =
             alloc_format("mlp.experts.%d.%s.weight", i / part_count, parts[i % part_count]);
-        stack.joined = i > 0;
+        stack.elsewhere = !span_has(held, i / part_count);
+        stack.joined = i > held.first * part_count;
         Parameter *added = builder_add(builder, name, stack);
-        linear->weight = i == 0 ? added : linear->weight;
+        linear->weight = stack.joined ? linear->weight : added;
         free(name);
     }
 }
 
 static void declare_routed(Experts *self, Builder *builder) {
     static const char *const parts[] = {"gate_proj", "up_proj", "down_proj"};
-    static const char input[] = "mlp.experts.gate_up_proj";
-    static const char output[] = "mlp.experts.down_proj";
     int64_t hidden = builder->config->hidden;
+    int64_t count = self->config->count;
+    Cut width = builder_cut(builder, self->config->width, 1);
+    LinearSpec input = {hidden,
+                        {{"mlp.experts.gate_up_proj", 2 * width.whole, cut_join(width, width)}},
+                        .experts = count};
+    LinearSpec output = {
+        width.whole, {{"mlp.experts.down_proj", hidden}}, .input_cut = width, .experts = count};
     builder->kind = ROUTED_EXPERTS;
-    self->input = (Linear){hidden, 2 * self->config->width, self->config->count};
-    self->output = (Linear){self->config->width, hidden, self->config->count};
-    declare_stack(&self->input, builder, input, parts, 2);
-    declare_stack(&self->output, builder, output, parts + 2, 1);
-    bool adapts_input = builder_adapts(builder, input, true);
-    bool adapts_output = builder_adapts(builder, output, true);
+    declare_stack(&self->input, builder, input, (Placement){width}, parts, 2);
+    declare_stack(&self->output, builder, output, (Placement){width, .cuts_cols = true}, parts + 2,
+                  1);
+    bool adapts_input = builder_adapts(builder, input.parts[0].name, true);
+    bool adapts_output = builder_adapts(builder, output.parts[0].name, true);
     // PEFT wraps the module once for each parameter, so the first one's adapter lies deeper.
     if (adapts_input)
-        linear_adapt(&self->input, builder,
-                     adapts_output ? "mlp.experts.base_layer" : "mlp.experts", input);
+        linear_adapt(&self->input, builder, input,
+                     adapts_output ? "mlp.experts.base_layer" : "mlp.experts");
     if (adapts_output)
-        linear_adapt(&self->output, builder, "mlp.experts", output);
+        linear_adapt(&self->output, builder, output, "mlp.experts");
 }
 
 Layer *experts_declare(Builder *builder, int64_t index, Layer *shared_expert) {

@@ -5,22 +5,27 @@
 
 enum { CHUNK_ROWS = 256 };
 
-static void hold(Model *model, void (*change)(ParameterStore *store, int unit)) {
-    change(&model->store, HEAD_UNIT);
-    if (model->head == model->embedding)
-        change(&model->store, EMBEDDING_UNIT);
-}
-
 static Tensor scratch(const Pass *pass, NumberType type, int64_t rows, int64_t cols) {
     return device_take(pass->device, MEMORY_SCRATCH, type, rows, cols);
 }
 
 static Tensor project(const Model *model, const Pass *pass, Tensor hidden, Tensor normed) {
-    Tensor logits = scratch(pass, TYPE_F32, hidden.rows, model->config->vocabulary);
+    Tensor logits = scratch(pass, TYPE_F32, hidden.rows, model->vocabulary.count);
     norm_forward(&model->head_norm, pass, hidden, normed);
     op_matmul(pass->stream, (MatmulArgs){logits, normed, parameter_value(model->head),
                                          .b_transposed = true, .scale = 1});
     return logits;
+}
+
+// What each tensor rank has found among its part of the vocabulary.
+static Tensor summarise(const Pass *pass, const CrossEntropyArgs *args) {
+    Group tensor = pass->grid->tensor;
+    Tensor summaries = scratch(pass, TYPE_F32, tensor.size, 2 * args->logits.rows);
+    op_summarise_logits(pass->stream,
+                        (SummariseLogitsArgs){group_part(tensor, summaries), args->logits,
+                                              args->targets, args->first_class});
+    exchange_gather(pass->exchange, tensor, summaries);
+    return summaries;
 }
 
 static void chunk_loss(const Model *model, const Pass *pass, const HeadLoss *loss, int64_t first,
@@ -32,7 +37,10 @@ static void chunk_loss(const Model *model, const Pass *pass, const HeadLoss *los
     op_gather_rows(stream, (GatherRowsArgs){hidden, loss->hidden, label_rows});
     CrossEntropyArgs args = {.logits = project(model, pass, hidden, normed),
                              .targets = tensor_rows(pass->targets, first, rows),
-                             .losses = tensor_rows(loss->losses, first, rows)};
+                             .losses = tensor_rows(loss->losses, first, rows),
+                             .first_class = model->vocabulary.first};
+    if (pass->grid->tensor.size > 1)
+        args.summaries = summarise(pass, &args);
     if (!tensor_exists(loss->d_hidden)) {
         op_cross_entropy(stream, args);
         return;
@@ -50,23 +58,46 @@ static void chunk_loss(const Model *model, const Pass *pass, const HeadLoss *los
     op_scatter_rows(stream, (ScatterRowsArgs){loss->d_hidden, d_rows, label_rows, -1});
 }
 
-void head_loss(Model *model, const Pass *pass, HeadLoss loss) {
+static void all_chunks(const Model *model, const Pass *pass, const HeadLoss *loss) {
     int64_t labels = pass->shape.labels;
-    hold(model, store_acquire);
-    if (tensor_exists(loss.d_hidden))
-        op_zero(pass->stream, (ZeroArgs){loss.d_hidden});
     for (int64_t first = 0; first < labels; first += CHUNK_ROWS) {
         int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-        chunk_loss(model, pass, &loss, first, size_min(CHUNK_ROWS, labels - first));
+        chunk_loss(model, pass, loss, first, size_min(CHUNK_ROWS, labels - first));
         device_rewind(pass->device, MEMORY_SCRATCH, mark);
     }
-    hold(model, store_release);
+}
+
+static void train_head(Model *model, const Pass *pass, HeadLoss loss) {
+    Group tensor = pass->grid->tensor;
+    Tensor d_share = loss.d_hidden;
+    if (tensor.size > 1)
+        loss.d_hidden = scratch(pass, TYPE_F32, loss.hidden.rows, loss.hidden.cols);
+    store_prefetch(&model->store, model_first_backward_unit(model, pass, model->branch_count));
+    store_open_gradients(&model->store, model->head_unit);
+    op_zero(pass->stream, (ZeroArgs){loss.d_hidden});
+    all_chunks(model, pass, &loss);
+    bool embedding_follows = model->head_unit == EMBEDDING_UNIT && pass->grid->pipeline.size == 1;
+    store_close_gradients(&model->store, model->head_unit, pass->is_final && !embedding_follows);
+    if (tensor.size > 1)
+        exchange_reduce(pass->exchange, (Reduction){tensor, loss.d_hidden, d_share});
+}
+
+void head_loss(Model *model, const Pass *pass, HeadLoss loss) {
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    store_acquire(&model->store, model->head_unit);
+    loss.hidden = pass_all_tokens(pass, TYPE_F32, loss.hidden);
+    if (tensor_exists(loss.d_hidden))
+        train_head(model, pass, loss);
+    else
+        all_chunks(model, pass, &loss);
+    store_release(&model->store, model->head_unit);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }
 
 Tensor head_logits(Model *model, const Pass *pass, Tensor hidden) {
-    hold(model, store_acquire);
+    store_acquire(&model->store, model->head_unit);
     Tensor logits =
         project(model, pass, hidden, scratch(pass, pass->type, hidden.rows, hidden.cols));
-    hold(model, store_release);
+    store_release(&model->store, model->head_unit);
     return logits;
 }

@@ -3,6 +3,9 @@
 // Each kind's struct starts with a Layer, and is one allocation. It changes nothing in itself: what
 // a backward pass or a later token needs goes into a state of state_size bytes that the caller
 // owns.
+//
+// Under tensor parallelism a layer gets all tokens and holds a share of the heads or the width. Its
+// y and d_x are then this rank's terms of a sum, which the caller takes.
 #pragma once
 
 #include "model/linear.h"

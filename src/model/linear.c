@@ -3,81 +3,112 @@
 #include "base/alloc.h"
 #include "base/random.h"
 
+static Parameter weight_of(const Builder *builder, const LinearSpec *spec, const LinearPart *part) {
+    Parameter weight =
+        builder_matrix(builder, spec->transposed ? (Shape){2, {spec->inputs, part->outputs}}
+                                                 : (Shape){2, {part->outputs, spec->inputs}});
+    if (spec->deviation > 0)
+        weight.start.scale = (float)spec->deviation;
+    weight.placement = spec->input_cut.count > 0 ? (Placement){spec->input_cut, !spec->transposed}
+                                                 : (Placement){part->cut, spec->transposed};
+    return weight;
+}
+
+// Where the ranks' results are summed, only the first adds the bias.
+static Parameter bias_of(const Builder *builder, const LinearSpec *spec, const LinearPart *part) {
+    bool is_summed = spec->input_cut.count > 0;
+    return (Parameter){
+        .shape = {1, {part->outputs}},
+        .type = TYPE_F32,
+        .elsewhere = is_summed && !group_is_first(builder->store->grid->tensor),
+        .placement = {is_summed ? cut_create((Group){.size = 1}, 1, part->outputs) : part->cut,
+                      .cuts_cols = true}};
+}
+
 static Parameter *declare_parts(Builder *builder, const LinearSpec *spec, bool bias) {
     Parameter *first = NULL;
-    double deviation = spec->deviation > 0 ? spec->deviation : builder->config->initializer_range;
     for (int i = 0; i < MOST_PARTS && spec->parts[i].name; i++) {
-        int64_t outputs = spec->parts[i].outputs;
-        Parameter part = {.shape = {1, {outputs}}, .type = TYPE_F32};
-        if (!bias)
-            part = (Parameter){.shape = spec->transposed ? (Shape){2, {spec->inputs, outputs}}
-                                                         : (Shape){2, {outputs, spec->inputs}},
-                               .type = builder->type,
-                               .decays = true,
-                               .start = {START_NORMAL, (float)deviation}};
+        Parameter part = (bias ? bias_of : weight_of)(builder, spec, &spec->parts[i]);
         part.joined = i > 0;
         char *name = alloc_format("%s.%s", spec->parts[i].name, bias ? "bias" : "weight");
         Parameter *added = builder_add(builder, name, part);
-        first = first ? first : added;
+        first = first || added->elsewhere ? first : added;
         free(name);
     }
     return first;
 }
 
-static void add_adapter(Linear *linear, Builder *builder, LinearPart part, int64_t first_output,
-                        const char *target) {
+static void add_adapter(Linear *linear, Builder *builder, const LinearSpec *spec, LinearPart part,
+                        const char *target, int64_t first_output) {
     char *whole = alloc_format("%s%s", builder->scope, target);
     int64_t rank = adapter_rank(&builder->source->adapter, whole);
-    Parameter *a =
-        builder_add_adapter(builder, part.name, 'A',
-                            (Parameter){.shape = {2, {linear->experts * rank, linear->inputs}},
-                                        .joined = linear->adapter_count > 0});
+    int64_t outputs = cut_size(part.cut, part.outputs);
+    Parameter *a = builder_add_adapter(
+        builder, part.name, 'A',
+        (Parameter){.shape = {2, {size_max(spec->experts, 1) * rank, spec->inputs}},
+                    .routed = spec->experts > 0,
+                    .joined = linear->adapter_count > 0,
+                    .placement = {spec->input_cut, .cuts_cols = true, spec->experts}});
     linear->adapters[linear->adapter_count++] =
         (LinearAdapter){a,
                         NULL,
                         first_output,
-                        part.outputs,
+                        outputs,
                         linear->ranks,
                         rank,
                         adapter_scale(&builder->source->adapter, whole),
                         random_key(0, a->name)};
     linear->ranks += rank;
-    linear->adapted_outputs += part.outputs;
+    linear->adapted_outputs += outputs;
     free(whole);
 }
 
 // After all A matrices, which must follow each other.
-static void complete_adapter(const Linear *linear, Builder *builder, LinearAdapter *adapter,
-                             const char *module) {
+static void complete_adapter(LinearAdapter *adapter, Builder *builder, const LinearSpec *spec,
+                             LinearPart part) {
     adapter->b = builder_add_adapter(
-        builder, module, 'B',
-        (Parameter){.shape = {2, {adapter->outputs, adapter->rank * linear->experts}},
-                    .interleaved = linear->experts});
+        builder, part.name, 'B',
+        (Parameter){.shape = {2, {part.outputs, adapter->rank * size_max(spec->experts, 1)}},
+                    .routed = spec->experts > 0,
+                    .placement = {part.cut, .experts = spec->experts, .interleaved = true}});
 }
 
-void linear_adapt(Linear *linear, Builder *builder, const char *module, const char *target) {
-    add_adapter(linear, builder, (LinearPart){module, linear->outputs}, 0, target);
-    complete_adapter(linear, builder, linear->adapters, module);
+Linear linear_shell(const Builder *builder, LinearSpec spec) {
+    Linear linear = {.inputs = cut_size(spec.input_cut, spec.inputs),
+                     .experts = spec.experts > 0
+                                    ? group_share(builder->store->grid->expert, spec.experts).count
+                                    : 1,
+                     .first_input = spec.input_cut.slices[0].span.first,
+                     .transposed = spec.transposed};
+    for (int i = 0; i < MOST_PARTS; i++)
+        linear.outputs += cut_size(spec.parts[i].cut, spec.parts[i].outputs);
+    return linear;
+}
+
+void linear_adapt(Linear *linear, Builder *builder, LinearSpec spec, const char *module) {
+    LinearPart part = spec.parts[0];
+    part.name = module;
+    add_adapter(linear, builder, &spec, part, spec.parts[0].name, 0);
+    complete_adapter(linear->adapters, builder, &spec, part);
 }
 
 void linear_declare(Linear *linear, Builder *builder, LinearSpec spec) {
-    *linear = (Linear){.inputs = spec.inputs,
-                       .experts = 1,
-                       .transposed = spec.transposed,
-                       .dropout = spec.is_router ? 0 : (float)builder->source->adapter.dropout};
+    *linear = linear_shell(builder, spec);
+    linear->dropout = spec.is_router ? 0 : (float)builder->source->adapter.dropout;
     linear->weight = declare_parts(builder, &spec, false);
     linear->bias = spec.bias ? declare_parts(builder, &spec, true) : NULL;
-    const char *adapted[MOST_PARTS] = {0};
+    LinearPart adapted[MOST_PARTS] = {0};
+    int64_t first_output = 0;
     for (int i = 0; i < MOST_PARTS && spec.parts[i].name; i++) {
         char *target = alloc_format(spec.is_router ? "%s.weight" : "%s", spec.parts[i].name);
-        adapted[linear->adapter_count] = spec.parts[i].name;
+        adapted[linear->adapter_count] = spec.parts[i];
         if (builder_adapts(builder, target, spec.is_router))
-            add_adapter(linear, builder, spec.parts[i], linear->outputs, target);
-        linear->outputs += spec.parts[i].outputs;
+            add_adapter(linear, builder, &spec, spec.parts[i], target, first_output);
+        first_output += cut_size(spec.parts[i].cut, spec.parts[i].outputs);
         free(target);
     }
     for (int i = 0; i < linear->adapter_count; i++)
-        complete_adapter(linear, builder, &linear->adapters[i], adapted[i]);
+        complete_adapter(&linear->adapters[i], builder, &spec, adapted[i]);
 }
 
 static void multiply(const Pass *pass, MatmulArgs args) {
@@ -119,16 +150,12 @@ static Tensor as_a(const Linear *linear, Tensor first, Tensor ranks) {
     return first;
 }
 
-static Tensor as_b(const LinearAdapter *adapter, Tensor stored) {
-    return tensor_view(stored, 0, tensor_count(stored) / adapter->rank, adapter->rank);
-}
-
 static void drop(const Linear *linear, const Pass *pass, int product, Tensor out, Tensor x,
                  bool accumulate) {
     op_dropout(pass->stream,
                (DropoutArgs){out, x, pass->sample_keys, pass->positions,
                              random_bits(pass->dropout_key, linear->adapters[product].key),
-                             linear->dropout, accumulate});
+                             linear->dropout, accumulate, linear->first_input});
 }
 
 static Tensor part_of(Tensor y, const LinearAdapter *adapter) {
@@ -162,8 +189,8 @@ Tensor linear_forward(const Linear *linear, const Pass *pass, Tensor x, Tensor y
     for (int i = 0; i < linear->adapter_count; i++) {
         const LinearAdapter *adapter = &linear->adapters[i];
         multiply(pass, (MatmulArgs){part_of(y, adapter), ranks_of(narrowed, adapter),
-                                    as_b(adapter, parameter_value(adapter->b)),
-                                    .b_transposed = true, .scale = adapter->scale});
+                                    parameter_value(adapter->b), .b_transposed = true,
+                                    .scale = adapter->scale});
     }
     multiply(pass,
              (MatmulArgs){y, x, all_weights(linear, parameter_value(linear->weight)),
@@ -188,11 +215,10 @@ static void adapters_backward(const Linear *linear, const Pass *pass, Tensor x, 
     Tensor d_narrowed = pass_scratch(pass, narrowed.cols);
     for (int i = 0; i < linear->adapter_count; i++) {
         const LinearAdapter *adapter = &linear->adapters[i];
-        add_outer(pass, as_b(adapter, parameter_gradient(adapter->b)), part_of(d_y, adapter),
+        add_outer(pass, parameter_gradient(adapter->b), part_of(d_y, adapter),
                   ranks_of(narrowed, adapter), adapter->scale);
-        multiply(pass,
-                 (MatmulArgs){ranks_of(d_narrowed, adapter), part_of(d_y, adapter),
-                              as_b(adapter, parameter_value(adapter->b)), .scale = adapter->scale});
+        multiply(pass, (MatmulArgs){ranks_of(d_narrowed, adapter), part_of(d_y, adapter),
+                                    parameter_value(adapter->b), .scale = adapter->scale});
     }
     bool dropped = drops(linear, pass);
     Tensor spare = dropped ? pass_scratch(pass, linear->inputs) : (Tensor){0};

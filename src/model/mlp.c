@@ -51,6 +51,9 @@ Layer *mlp_declare(Builder *builder, LinearSpec input, LinearSpec output) {
     Mlp *self = alloc_zeroed(1, sizeof *self);
     self->layer = (Layer){sizeof(State), forward, backward};
     self->function = builder->config->gelu ? ACTIVATION_GELU_TANH : ACTIVATION_SILU;
+    output.input_cut = builder_cut(builder, output.inputs, 1);
+    for (int i = 0; i < MOST_PARTS && input.parts[i].name; i++)
+        input.parts[i].cut = output.input_cut;
     linear_declare(&self->input, builder, input);
     linear_declare(&self->output, builder, output);
     return &self->layer;

@@ -3,12 +3,15 @@
 
 #include "base/alloc.h"
 
-Model *model_create(const ModelSource *source, NumberType type, bool trains, Error *error) {
+Model *model_create(const ModelSource *source, Exchange *exchange, Span blocks, NumberType type,
+                    bool trains, Error *error) {
     Model *model = alloc_zeroed(1, sizeof *model);
     *model = (Model){.source = source,
                      .config = &source->config,
                      .type = type,
-                     .branch_count = BLOCK_LAYERS * source->config.layers};
+                     .branch_count = BLOCK_LAYERS * source->config.layers,
+                     .stage = {BLOCK_LAYERS * blocks.first, BLOCK_LAYERS * blocks.count}};
+    store_create(&model->store, exchange, (int)model->branch_count + 2);
     model->branches = alloc_zeroed(model->branch_count, sizeof *model->branches);
     Builder builder = {&model->store, source, model->config, type, trains};
     architecture_declare(model, &builder);
@@ -42,6 +45,7 @@ void model_free(Model *model) {
 }
 
 void tape_create(Tape *tape, const Model *model) {
+    tape_free(tape);
     tape->count = model->branch_count;
     tape->inputs = alloc_zeroed(tape->count, sizeof *tape->inputs);
     tape->states = alloc_zeroed(tape->count, sizeof *tape->states);
@@ -65,8 +69,27 @@ void tape_free(Tape *tape) {
     *tape = (Tape){0};
 }
 
-static Tensor take_stream(const Model *model, const Pass *pass, MemoryPart part) {
-    return device_take(pass->device, part, TYPE_F32, pass->shape.tokens, model->config->hidden);
+Tensor model_take_stream(const Model *model, const Pass *pass) {
+    return device_take(pass->device, MEMORY_SAVED, TYPE_F32,
+                       group_share(pass->grid->tensor, pass->shape.tokens).count,
+                       model->config->hidden);
+}
+
+static Tensor take_all_tokens(const Model *model, const Pass *pass) {
+    return device_take(pass->device, MEMORY_SCRATCH, TYPE_F32, pass->shape.tokens,
+                       model->config->hidden);
+}
+
+static int unit_of(const Model *model, int64_t branch) {
+    return span_has(model->stage, branch) ? FIRST_BRANCH_UNIT + (int)branch : NO_UNIT;
+}
+
+// A layer's input: all tokens, each normed by the rank that has it.
+static Tensor normed_input(const Branch *branch, const Pass *pass, Tensor hidden) {
+    Tensor x = pass_scratch(pass, hidden.cols);
+    norm_forward(&branch->norm, pass, hidden, group_part(pass->grid->tensor, x));
+    exchange_gather(pass->exchange, pass->grid->tensor, x);
+    return x;
 }
 
 // next = hidden + layer(norm(hidden)). `next` may be `hidden`, or absent if only the tape is
@@ -75,88 +98,127 @@ static void branch_forward(const Model *model, const Pass *pass, Tape *tape, int
                            Tensor hidden, Tensor next) {
     const Branch *branch = &model->branches[index];
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    Tensor x = pass_scratch(pass, hidden.cols);
-    Tensor y = tensor_exists(next) ? take_stream(model, pass, MEMORY_SCRATCH) : next;
+    Tensor x = normed_input(branch, pass, hidden);
+    Tensor y = tensor_exists(next) ? take_all_tokens(model, pass) : next;
     tape->inputs[index] = hidden;
-    norm_forward(&branch->norm, pass, hidden, x);
     branch->layer->forward(branch->layer, pass, x, y, tape->states[index]);
     if (tensor_exists(next))
-        op_add(pass->stream, (AddArgs){next, hidden, y});
+        exchange_reduce(pass->exchange, (Reduction){pass->grid->tensor, y, next, hidden});
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }
 
 static void branch_backward(const Model *model, const Pass *pass, const Tape *tape, int64_t index,
                             Tensor d_hidden) {
     const Branch *branch = &model->branches[index];
+    Group tensor = pass->grid->tensor;
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    Tensor x = pass_scratch(pass, d_hidden.cols);
+    Tensor d_y = pass_all_tokens(pass, pass->type, d_hidden);
+    Tensor x = normed_input(branch, pass, tape->inputs[index]);
     Tensor d_x = pass_scratch(pass, d_hidden.cols);
-    Tensor d_y = d_hidden;
-    if (pass->type != d_hidden.type) {
-        d_y = pass_scratch(pass, d_hidden.cols);
-        op_add(pass->stream, (AddArgs){.out = d_y, .x = d_hidden});
-    }
-    norm_forward(&branch->norm, pass, tape->inputs[index], x);
     branch->layer->backward(branch->layer, pass, x, d_y, d_x, tape->states[index]);
+    if (tensor.size > 1) {
+        Tensor sum =
+            device_take(pass->device, MEMORY_SCRATCH, TYPE_F32, d_hidden.rows, d_hidden.cols);
+        exchange_reduce(pass->exchange, (Reduction){tensor, d_x, sum});
+        d_x = sum;
+    }
     norm_backward(&branch->norm, pass, tape->inputs[index], d_x, d_hidden, true);
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }
 
-Tensor model_forward(Model *model, const Pass *pass, Tape *tape) {
-    Tensor hidden = take_stream(model, pass, MEMORY_SAVED);
+static void embed(Model *model, const Pass *pass, Tensor hidden) {
+    Group tensor = pass->grid->tensor;
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
     store_acquire(&model->store, EMBEDDING_UNIT);
+    store_prefetch(&model->store, FIRST_BRANCH_UNIT);
+    Tensor found = tensor.size > 1 ? take_all_tokens(model, pass) : hidden;
     op_gather_rows(pass->stream,
-                   (GatherRowsArgs){hidden, parameter_value(model->embedding), pass->ids});
+                   (GatherRowsArgs){found, parameter_value(model->embedding), pass->ids,
+                                    .first_index = model->vocabulary.first});
+    if (tensor.size > 1)
+        exchange_reduce(pass->exchange, (Reduction){tensor, found, hidden});
     if (model->position_embedding)
         op_gather_rows(pass->stream,
                        (GatherRowsArgs){hidden, parameter_value(model->position_embedding),
-                                        pass->positions, .accumulate = true});
+                                        group_part(tensor, pass->positions), .accumulate = true});
     store_release(&model->store, EMBEDDING_UNIT);
-    for (int block = 0; block < model->config->layers; block++) {
-        store_acquire(&model->store, FIRST_BLOCK_UNIT + block);
-        for (int i = 0; i < BLOCK_LAYERS; i++) {
-            bool keeps = pass->keeping == KEEP_ALL || (pass->keeping == KEEP_INPUTS && i == 0);
-            Tensor next = keeps ? take_stream(model, pass, MEMORY_SAVED) : hidden;
-            branch_forward(model, pass, tape, block * BLOCK_LAYERS + i, hidden, next);
-            hidden = next;
-        }
-        store_release(&model->store, FIRST_BLOCK_UNIT + block);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+}
+
+static void embed_backward(Model *model, const Pass *pass, Tensor d_hidden) {
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    store_open_gradients(&model->store, EMBEDDING_UNIT);
+    op_scatter_rows(pass->stream,
+                    (ScatterRowsArgs){parameter_gradient(model->embedding),
+                                      pass_all_tokens(pass, TYPE_F32, d_hidden), pass->ids,
+                                      (int32_t)model->config->pad_token, model->vocabulary.first});
+    if (model->position_embedding)
+        op_scatter_rows(pass->stream,
+                        (ScatterRowsArgs){parameter_gradient(model->position_embedding), d_hidden,
+                                          group_part(pass->grid->tensor, pass->positions), -1});
+    store_close_gradients(&model->store, EMBEDDING_UNIT, pass->is_final);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+}
+
+Tensor model_forward(Model *model, const Pass *pass, Tape *tape, Tensor hidden) {
+    if (group_is_first(pass->grid->pipeline))
+        embed(model, pass, hidden);
+    for (int64_t i = model->stage.first; i < span_end(model->stage); i++) {
+        bool keeps =
+            pass->keeping == KEEP_ALL || (pass->keeping == KEEP_INPUTS && i % BLOCK_LAYERS == 0);
+        Tensor next = keeps ? model_take_stream(model, pass) : hidden;
+        store_acquire(&model->store, unit_of(model, i));
+        store_prefetch(&model->store,
+                       i + 1 == model->branch_count ? model->head_unit : unit_of(model, i + 1));
+        branch_forward(model, pass, tape, i, hidden, next);
+        store_release(&model->store, unit_of(model, i));
+        hidden = next;
     }
     return hidden;
 }
 
-static void recompute_block(const Model *model, const Pass *pass, Tape *tape, int64_t first) {
+// Leaves the block's branches acquired.
+static void recompute_block(Model *model, const Pass *pass, Tape *tape, int64_t first) {
     Pass again = *pass;
     again.keeping = KEEP_ALL;
     again.routing = (Tensor){0};
     Tensor hidden = tape->inputs[first];
-    for (int i = 0; i < BLOCK_LAYERS; i++) {
-        Tensor next = i + 1 < BLOCK_LAYERS ? take_stream(model, pass, MEMORY_SAVED) : (Tensor){0};
-        branch_forward(model, &again, tape, first + i, hidden, next);
+    for (int64_t i = first; i < first + BLOCK_LAYERS; i++) {
+        bool is_last = i + 1 == first + BLOCK_LAYERS;
+        Tensor next = is_last ? (Tensor){0} : model_take_stream(model, pass);
+        store_acquire(&model->store, unit_of(model, i));
+        store_prefetch(&model->store, is_last ? NO_UNIT : unit_of(model, i + 1));
+        branch_forward(model, &again, tape, i, hidden, next);
         hidden = next;
     }
 }
 
-static void embedding_backward(const Pass *pass, const Parameter *table, Tensor indices,
-                               Tensor d_hidden, int64_t skipped) {
-    if (table && table->trains)
-        op_scatter_rows(pass->stream, (ScatterRowsArgs){parameter_gradient(table), d_hidden,
-                                                        indices, (int32_t)skipped});
+int model_first_backward_unit(const Model *model, const Pass *pass, int64_t end) {
+    return unit_of(model, end - (pass->keeping == KEEP_INPUTS ? BLOCK_LAYERS : 1));
+}
+
+static void block_backward(Model *model, const Pass *pass, Tape *tape, int64_t first,
+                           Tensor d_hidden) {
+    ParameterStore *store = &model->store;
+    int64_t mark = device_mark(pass->device, MEMORY_SAVED);
+    if (pass->keeping == KEEP_INPUTS)
+        recompute_block(model, pass, tape, first);
+    for (int64_t i = first + BLOCK_LAYERS - 1; i >= first; i--) {
+        if (pass->keeping != KEEP_INPUTS)
+            store_acquire(store, unit_of(model, i));
+        store_prefetch(store, i > first ? unit_of(model, i - 1)
+                                        : model_first_backward_unit(model, pass, first));
+        store_open_gradients(store, unit_of(model, i));
+        branch_backward(model, pass, tape, i, d_hidden);
+        store_close_gradients(store, unit_of(model, i), pass->is_final);
+        store_release(store, unit_of(model, i));
+    }
+    device_rewind(pass->device, MEMORY_SAVED, mark);
 }
 
 void model_backward(Model *model, const Pass *pass, Tape *tape, Tensor d_hidden) {
-    for (int block = (int)model->config->layers - 1; block >= 0; block--) {
-        int64_t mark = device_mark(pass->device, MEMORY_SAVED);
-        store_acquire(&model->store, FIRST_BLOCK_UNIT + block);
-        if (pass->keeping == KEEP_INPUTS)
-            recompute_block(model, pass, tape, block * BLOCK_LAYERS);
-        for (int i = BLOCK_LAYERS - 1; i >= 0; i--)
-            branch_backward(model, pass, tape, block * BLOCK_LAYERS + i, d_hidden);
-        store_release(&model->store, FIRST_BLOCK_UNIT + block);
-        device_rewind(pass->device, MEMORY_SAVED, mark);
-    }
-    store_acquire(&model->store, EMBEDDING_UNIT);
-    embedding_backward(pass, model->embedding, pass->ids, d_hidden, model->config->pad_token);
-    embedding_backward(pass, model->position_embedding, pass->positions, d_hidden, -1);
-    store_release(&model->store, EMBEDDING_UNIT);
+    for (int64_t end = span_end(model->stage); end > model->stage.first; end -= BLOCK_LAYERS)
+        block_backward(model, pass, tape, end - BLOCK_LAYERS, d_hidden);
+    if (group_is_first(pass->grid->pipeline) && model->embedding->trains)
+        embed_backward(model, pass, d_hidden);
 }

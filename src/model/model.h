@@ -1,9 +1,12 @@
 // A decoder-only language model: an embedding, blocks of layers on an f32 residual stream, a head.
+//
+// A rank runs its pipeline stage's blocks. Between the layers it has only its tensor rank's share
+// of the tokens, and the embedding and the head are cut by vocabulary.
 #pragma once
 
 #include "model/layer.h"
 
-enum { BLOCK_LAYERS = 2, EMBEDDING_UNIT = 0, HEAD_UNIT = 1, FIRST_BLOCK_UNIT = 2 };
+enum { BLOCK_LAYERS = 2, EMBEDDING_UNIT = 0, FIRST_BRANCH_UNIT = 1 };
 
 typedef struct {
     Norm norm;
@@ -17,15 +20,19 @@ typedef struct {
     ParameterStore store;
     Parameter *embedding, *position_embedding, *head; // a tied head is the embedding
     Norm head_norm;
+    int head_unit;
+    Span vocabulary;  // this rank's
     Branch *branches; // BLOCK_LAYERS a block
     int64_t branch_count;
+    Span stage; // the branches that this rank runs
     Tensor rotary;
     int64_t sparse_layers;
     AdapterTargets adapter_targets;
 } Model;
 
 // Declares the layers and parameters; takes no device memory. The source must outlive the model.
-Model *model_create(const ModelSource *source, NumberType type, bool trains, Error *error);
+Model *model_create(const ModelSource *source, Exchange *exchange, Span blocks, NumberType type,
+                    bool trains, Error *error);
 // Takes the parameters' memory, and tables for samples of up to `positions` tokens.
 void model_lay_out(Model *model, Device *device, int64_t positions);
 void model_free(Model *model);
@@ -37,13 +44,18 @@ typedef struct {
     int64_t count;
 } Tape;
 
+// Replaces the tape, which starts as zero.
 void tape_create(Tape *tape, const Model *model);
 void tape_reserve_cache(Tape *tape, const Model *model, Device *device, int64_t tokens);
 void tape_free(Tape *tape);
 
-// Returns the residual stream after the last block, f32 [tokens, hidden].
-Tensor model_forward(Model *model, const Pass *pass, Tape *tape);
-// Adds to the parameters' gradients. Uses up d_hidden and the tape.
+// Room for the residual stream or its gradient: f32 [this rank's tokens, hidden], saved.
+Tensor model_take_stream(const Model *model, const Pass *pass);
+// Returns the residual stream after the stage's last block. `hidden` is the one before its first;
+// the first stage fills that in itself.
+Tensor model_forward(Model *model, const Pass *pass, Tape *tape, Tensor hidden);
+// Adds to the parameters' gradients, and turns d_hidden into that of the stage's input. Uses up the
+// tape.
 void model_backward(Model *model, const Pass *pass, Tape *tape, Tensor d_hidden);
 
 typedef struct {
@@ -52,11 +64,13 @@ typedef struct {
     Tensor weights, d_hidden; // to train: each label's share of the loss, and the gradient, set
 } HeadLoss;
 
-// The head and the cross-entropy, a chunk of label rows at a time.
+// On the last stage: the head and the cross-entropy, a chunk of label rows at a time.
 void head_loss(Model *model, const Pass *pass, HeadLoss loss);
-// f32 [rows, vocabulary] in scratch memory, for a few rows of the residual stream.
+// In a single process: f32 [rows, vocabulary] in scratch memory, for a few rows of the stream.
 Tensor head_logits(Model *model, const Pass *pass, Tensor hidden);
 
+// The unit that the backward pass takes up first, of the branches before `end`.
+int model_first_backward_unit(const Model *model, const Pass *pass, int64_t end);
 // Fills model->rotary.
 bool rotary_upload(const Model *model, Stream *stream, Error *error);
 // Declares the whole model, as its config's family has it.

@@ -1,67 +1,70 @@
 #include "model/parameters.h"
 
-#include "base/alloc.h"
+void store_create(ParameterStore *store, Exchange *exchange, int units) {
+    *store = (ParameterStore){exchange, &exchange_mesh(exchange)->grid,
+                              .units = alloc_zeroed(units, sizeof(Unit)), .unit_count = units};
+}
 
-enum { ALIGNMENT = 32 }; // elements; the gaps stay zero in every copy
-
-static Bucket *find_bucket(ParameterStore *store, Bucket wanted) {
-    for (int64_t i = store->bucket_count - 1; i >= 0 && store->buckets[i]->unit == wanted.unit;
-         i--) {
-        Bucket *bucket = store->buckets[i];
+static Bucket *find_bucket(ParameterStore *store, Unit *unit, Bucket wanted) {
+    for (int i = 0; i < unit->count; i++) {
+        Bucket *bucket = unit->buckets[i];
         if (bucket->type == wanted.type && bucket->trains == wanted.trains &&
-            bucket->decays == wanted.decays)
+            bucket->decays == wanted.decays && bucket->routed == wanted.routed &&
+            bucket->tied == wanted.tied)
             return bucket;
     }
+    INVARIANT(unit->count < MOST_BUCKETS);
     store->buckets = alloc_grow(store->buckets, &store->bucket_capacity, store->bucket_count + 1,
                                 sizeof(Bucket *));
-    Bucket *bucket = store->buckets[store->bucket_count++] = alloc_zeroed(1, sizeof *bucket);
+    Bucket *bucket = alloc_zeroed(1, sizeof *bucket);
     *bucket = wanted;
-    return bucket;
+    return store->buckets[store->bucket_count++] = unit->buckets[unit->count++] = bucket;
+}
+
+static void note_repeats(const Parameter *parameter) {
+    const Placement *placement = &parameter->placement;
+    Bucket *bucket = parameter->bucket;
+    int64_t each = placement_count(placement) / cut_size(placement->cut, 0);
+    int64_t first = parameter->first;
+    for (int i = 0; i < placement->cut.count; i++) {
+        Slice slice = placement->cut.slices[i];
+        slice.span = (Span){first, slice.span.count * each};
+        first += slice.span.count;
+        if (slice.holders == 1)
+            continue;
+        // Else a slice's elements would not be together.
+        INVARIANT(placement->cut.count == 1 ||
+                  (placement->experts == 1 && (!placement->cuts_cols || placement->rows == 1)));
+        bucket->repeats = alloc_grow(bucket->repeats, &bucket->repeat_capacity,
+                                     bucket->repeat_count + 1, sizeof slice);
+        bucket->repeats[bucket->repeat_count++] = slice;
+    }
+}
+
+static void place(ParameterStore *store, Unit *unit, Parameter *parameter) {
+    Bucket *bucket = find_bucket(store, unit,
+                                 (Bucket){parameter->type, parameter->trains,
+                                          parameter->trains && parameter->decays, parameter->routed,
+                                          parameter->tied});
+    INVARIANT(!parameter->joined || store->parameters[store->count - 1]->bucket == bucket);
+    parameter->unit = unit;
+    parameter->bucket = bucket;
+    parameter->first =
+        parameter->joined ? bucket->count : size_round_up(bucket->count, PARAMETER_ALIGNMENT);
+    bucket->count = parameter->first + placement_count(&parameter->placement);
+    note_repeats(parameter);
 }
 
 Parameter *store_add(ParameterStore *store, int unit, Parameter parameter) {
-    Bucket *bucket = find_bucket(store, (Bucket){unit, parameter.type, parameter.trains,
-                                                 parameter.trains && parameter.decays});
-    INVARIANT(!parameter.joined || store->parameters[store->count - 1]->bucket == bucket);
-    parameter.bucket = bucket;
-    parameter.first = parameter.joined ? bucket->count : size_round_up(bucket->count, ALIGNMENT);
-    bucket->count = parameter.first + shape_count(parameter.shape);
+    placement_complete(&parameter.placement, store->grid, shape_count(parameter.shape),
+                       parameter.shape.sizes[parameter.shape.dimensions - 1]);
+    if (!parameter.elsewhere)
+        place(store, &store->units[unit], &parameter);
     store->parameters =
         alloc_grow(store->parameters, &store->capacity, store->count + 1, sizeof(Parameter *));
     Parameter *added = store->parameters[store->count++] = alloc_zeroed(1, sizeof *added);
     *added = parameter;
     return added;
-}
-
-void store_lay_out(ParameterStore *store, Device *device) {
-    for (int64_t i = 0; i < store->bucket_count; i++) {
-        Bucket *bucket = store->buckets[i];
-        Tensor *copies = bucket->copies;
-        copies[COPY_VALUE] = copies[COPY_MASTER] =
-            device_take(device, MEMORY_WEIGHTS, bucket->type, 1, bucket->count);
-        if (!bucket->trains)
-            continue;
-        if (bucket->type != TYPE_F32)
-            copies[COPY_MASTER] =
-                device_take(device, MEMORY_MASTER_WEIGHTS, TYPE_F32, 1, bucket->count);
-        copies[COPY_GRADIENT] = device_take(device, MEMORY_GRADIENTS, TYPE_F32, 1, bucket->count);
-        copies[COPY_MEAN] = device_take(device, MEMORY_OPTIMISER, TYPE_F32, 1, bucket->count);
-        copies[COPY_VARIANCE] = device_take(device, MEMORY_OPTIMISER, TYPE_F32, 1, bucket->count);
-    }
-}
-
-static void add_holders(ParameterStore *store, int unit, int change) {
-    for (int64_t i = 0; i < store->bucket_count; i++)
-        if (store->buckets[i]->unit == unit)
-            store->buckets[i]->holders += change;
-}
-
-void store_acquire(ParameterStore *store, int unit) {
-    add_holders(store, unit, 1);
-}
-
-void store_release(ParameterStore *store, int unit) {
-    add_holders(store, unit, -1);
 }
 
 int64_t store_count(const ParameterStore *store, const char *kind, bool trained_only) {
@@ -78,28 +81,49 @@ void store_free(ParameterStore *store) {
         free(store->parameters[i]->name);
         free(store->parameters[i]);
     }
-    for (int64_t i = 0; i < store->bucket_count; i++)
+    for (int64_t i = 0; i < store->bucket_count; i++) {
+        free(store->buckets[i]->repeats);
         free(store->buckets[i]);
+    }
     free(store->parameters);
+    free(store->units);
     free(store->buckets);
     *store = (ParameterStore){0};
 }
 
-static Tensor held_matrix(const Parameter *parameter, Copy copy) {
-    INVARIANT(parameter->bucket->holders > 0);
-    int64_t cols = parameter->shape.sizes[parameter->shape.dimensions - 1];
-    return tensor_view(parameter->bucket->copies[copy], parameter->first,
-                       shape_count(parameter->shape) / cols, cols);
+static Tensor matrix_in(const Parameter *parameter, Tensor bucket) {
+    int64_t cols = placement_cols(&parameter->placement);
+    return tensor_view(bucket, parameter->first, placement_count(&parameter->placement) / cols,
+                       cols);
 }
 
 Tensor parameter_value(const Parameter *parameter) {
-    return parameter ? held_matrix(parameter, COPY_VALUE) : (Tensor){0};
+    INVARIANT(!parameter || parameter->unit->holders > 0);
+    return parameter ? matrix_in(parameter, parameter->bucket->values) : (Tensor){0};
 }
 
 Tensor parameter_gradient(const Parameter *parameter) {
-    return parameter && parameter->trains ? held_matrix(parameter, COPY_GRADIENT) : (Tensor){0};
+    if (!parameter || !parameter->trains)
+        return (Tensor){0};
+    INVARIANT(parameter->unit->takes_gradients);
+    return matrix_in(parameter, parameter->bucket->gradients);
 }
 
-Tensor parameter_range(const Parameter *parameter, Copy copy, int64_t first, int64_t count) {
-    return tensor_view(parameter->bucket->copies[copy], parameter->first + first, 1, count);
+static Span elements_in(const Parameter *parameter, Span of_bucket) {
+    of_bucket.first -= parameter->first;
+    return span_overlap(of_bucket, (Span){0, placement_count(&parameter->placement)});
+}
+
+Span parameter_owned(const Parameter *parameter) {
+    return parameter->bucket ? elements_in(parameter, parameter->bucket->owned) : (Span){0};
+}
+
+Span parameter_shard(const Parameter *parameter) {
+    return parameter->bucket ? elements_in(parameter, parameter->bucket->shard) : (Span){0};
+}
+
+Tensor parameter_range(const Parameter *parameter, Copy copy, Span elements) {
+    const Bucket *bucket = parameter->bucket;
+    return tensor_cols(bucket->copies[copy],
+                       parameter->first + elements.first - bucket->owned.first, elements.count);
 }

@@ -1,21 +1,41 @@
-// The parameter store. Parameters lie in flat buckets, a few for each unit (the embedding, a block,
-// the head), and layers reach them only while their unit is acquired.
+// The parameter store. Parameters lie in flat buckets, a few for each unit (the embedding, a branch
+// of a block, the head). Every rank declares all parameters, and holds what its place in the grid
+// gives it. Layers reach them only through sharding.h.
 #pragma once
 
-#include "device/calls.h"
 #include "formats/safetensors.h"
+#include "mesh/exchange.h"
+#include "model/placement.h"
 
 // A frozen parameter has only a value. An f32 value is its own master.
 typedef enum { COPY_VALUE, COPY_MASTER, COPY_GRADIENT, COPY_MEAN, COPY_VARIANCE, COPIES } Copy;
 
 typedef struct {
-    int unit;
     NumberType type; // of the value; all other copies are f32
     bool trains, decays;
+    bool routed; // holds routed experts, which fewer ranks have in common
+    bool tied;   // the first and the last stage of a pipeline both have it
     int64_t count;
-    Tensor copies[COPIES]; // [1, count]
-    int holders;
+    Slice *repeats; // the spans that several tensor ranks hold, in order
+    int64_t repeat_count, repeat_capacity;
+
+    // Set by store_lay_out:
+    Group replicas; // the data-parallel ranks that have this bucket
+    int zero_stage;
+    Span shard;               // this rank's share among the replicas
+    Span owned;               // what it loads and updates: its shard, or all
+    Tensor copies[COPIES];    // [1, owned.count]
+    Tensor values, gradients; // [1, count], for the layers; where sharded, only while in use
 } Bucket;
+
+enum { MOST_BUCKETS = 12 };
+
+typedef struct {
+    Bucket *buckets[MOST_BUCKETS];
+    int count;
+    int holders;
+    bool takes_gradients;
+} Unit;
 
 typedef enum { START_CONSTANT, START_NORMAL, START_UNIFORM, START_LOG_OF_UNIFORM } Distribution;
 
@@ -30,37 +50,61 @@ typedef struct {
     char *name;  // as transformers or PEFT has it
     Shape shape; // as it is stored
     NumberType type;
-    bool trains, decays, in_adapter;
-    bool joined; // follows the parameter before it without a gap, so that one product takes both
-    // If above 1, memory holds that many equal parts one after another, and a file holds their
-    // elements in turn.
-    int64_t interleaved;
+    bool trains, decays, in_adapter, routed, tied;
+    bool joined;    // follows the parameter before it without a gap, so that one product takes both
+    bool elsewhere; // this rank holds nothing of it, and it has no bucket
+    Placement placement;
     Start start;
     const char *kind; // for the table at the start
+    const Unit *unit;
     Bucket *bucket;
     int64_t first;
 } Parameter;
 
+// Room for two units at a time, one at each end: one in use, and one on its way.
 typedef struct {
+    const Unit *unit;
+    int64_t bytes;
+    Ticket transfer;
+} Window;
+
+typedef struct {
+    Tensor room;
+    Window ends[2];
+    int newest;
+} Windows;
+
+typedef struct {
+    Exchange *exchange;
+    const Grid *grid;
     Parameter **parameters;
     int64_t count, capacity;
+    Unit *units; // in the order of the forward pass
+    int unit_count;
     Bucket **buckets;
     int64_t bucket_count, bucket_capacity;
+    Device *device;
+    Windows value_windows, gradient_windows;
+    Tensor reduction_room;
 } ParameterStore;
 
+void store_create(ParameterStore *store, Exchange *exchange, int units);
 // Takes over the name, and sets the bucket and the place in it.
 Parameter *store_add(ParameterStore *store, int unit, Parameter parameter);
-// Takes all copies from the device, once every parameter is declared.
-void store_lay_out(ParameterStore *store, Device *device);
-void store_acquire(ParameterStore *store, int unit);
-void store_release(ParameterStore *store, int unit);
-// Of one kind, or of all with NULL.
+// Of the whole model: of one kind, or of all with NULL.
 int64_t store_count(const ParameterStore *store, const char *kind, bool trained_only);
 void store_free(ParameterStore *store);
 
-// For layers: a matrix whose columns are the last dimension. Absent for a NULL parameter, and for
-// the gradient of a frozen one.
+// For layers: this rank's matrix, with those of its experts stacked. Absent for a NULL parameter,
+// and for the gradient of a frozen one.
 Tensor parameter_value(const Parameter *parameter);
 Tensor parameter_gradient(const Parameter *parameter);
-// For loading and saving: [1, count] elements from `first` on. A frozen master is the value.
-Tensor parameter_range(const Parameter *parameter, Copy copy, int64_t first, int64_t count);
+
+// For loading and saving, in the numbering of the rank's elements of the parameter.
+Span parameter_owned(const Parameter *parameter);
+Span parameter_shard(const Parameter *parameter);
+// [1, count] of the owned elements. A frozen master is the value.
+Tensor parameter_range(const Parameter *parameter, Copy copy, Span elements);
+
+// Elements; the gaps stay zero in every copy.
+enum { PARAMETER_ALIGNMENT = 32 };

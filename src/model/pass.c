@@ -10,9 +10,10 @@ static Tensor upload(const Pass *pass, const int32_t *values, int64_t count) {
     return tensor;
 }
 
-Pass pass_begin(Device *device, NumberType type, const Batch *batch) {
+Pass pass_begin(Device *device, Exchange *exchange, NumberType type, const Batch *batch) {
     BatchShape shape = batch->shape;
-    Pass pass = {.device = device, .stream = device_stream(device), .type = type, .shape = shape};
+    Pass pass = {device, device_stream(device), exchange, &exchange_mesh(exchange)->grid,
+                 type,   .shape = shape};
     for (int i = 0; i < COUNT_OF(borrowed); i++)
         pass.marks[i] = device_mark(device, borrowed[i]);
     pass.ids = upload(&pass, batch->ids, shape.tokens);
@@ -40,4 +41,14 @@ Tensor pass_keep(const Pass *pass, int64_t cols) {
 Tensor pass_keep_as(const Pass *pass, NumberType type, int64_t rows, int64_t cols) {
     MemoryPart part = pass->keeping == KEEP_ALL ? MEMORY_SAVED : MEMORY_SCRATCH;
     return device_take(pass->device, part, type, rows, cols);
+}
+
+Tensor pass_all_tokens(const Pass *pass, NumberType type, Tensor share) {
+    Group tensor = pass->grid->tensor;
+    if (tensor.size == 1 && share.type == type)
+        return share;
+    Tensor all = device_take(pass->device, MEMORY_SCRATCH, type, pass->shape.tokens, share.cols);
+    op_add(pass->stream, (AddArgs){group_part(tensor, all), share});
+    exchange_gather(pass->exchange, tensor, all);
+    return all;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/batch.h"
-#include "device/calls.h"
+#include "mesh/exchange.h"
 
 typedef enum {
     KEEP_NOTHING, // no backward pass follows
@@ -13,9 +13,12 @@ typedef enum {
 typedef struct {
     Device *device;
     Stream *stream;
+    Exchange *exchange;
+    const Grid *grid;
     NumberType type; // of the products
     Keeping keeping;
-    bool drops; // whether dropout is on
+    bool is_final; // whether it is the last to add to the step's gradient
+    bool drops;    // whether dropout is on
     uint64_t dropout_key;
     bool caches;  // generation: the layers remember the tokens of earlier passes
     int64_t past; // how many those are
@@ -31,7 +34,7 @@ typedef struct {
 
 // Uploads the batch, which must last until the stream is waited for. A dry device reads only its
 // shape. The caller then sets what it needs of the fields above `shape`.
-Pass pass_begin(Device *device, NumberType type, const Batch *batch);
+Pass pass_begin(Device *device, Exchange *exchange, NumberType type, const Batch *batch);
 // Gives back all that the pass took.
 void pass_end(Pass *pass);
 
@@ -40,3 +43,6 @@ Tensor pass_scratch(const Pass *pass, int64_t cols);
 // As pass_scratch, but where the pass keeps all, until the layer's backward pass has run.
 Tensor pass_keep(const Pass *pass, int64_t cols);
 Tensor pass_keep_as(const Pass *pass, NumberType type, int64_t rows, int64_t cols);
+// The rows of all tensor ranks, from this one's share, in scratch memory; or the share itself, if
+// that is all of them in that type.
+Tensor pass_all_tokens(const Pass *pass, NumberType type, Tensor share);

@@ -1,4 +1,7 @@
 // Parameters between the device and safetensors files, a block at a time.
+//
+// Files hold whole tensors, whatever the layout. Each rank reads only the blocks that it has a part
+// of. All ranks make each call but the first, and succeed or fail together.
 #pragma once
 
 #include "model/model.h"
@@ -8,13 +11,17 @@ bool weights_check(const Model *model, Error *error);
 // Gives the parameters their stored values, or random ones where the source has no files for them.
 // With `frozen_only`, the trained ones are left for a checkpoint to fill.
 bool weights_load(Model *model, Stream *stream, uint64_t seed, bool frozen_only, Error *error);
+typedef struct {
+    const char *folder;
+    int64_t shard_bytes;
+} Destination;
+
 // Writes what trains as transformers or PEFT saves it, with its config. Fails, leaving what the
 // folder held, if a value isn't finite.
-bool weights_save(const Model *model, Stream *stream, NumberType type, const char *folder,
-                  Error *error);
+bool weights_save(const Model *model, NumberType type, Destination destination, Error *error);
 
 // The optimiser's state, beside what weights_save writes in a checkpoint.
-bool weights_save_optimiser(const Model *model, Stream *stream, const char *folder, Error *error);
+bool weights_save_optimiser(const Model *model, Destination destination, Error *error);
 // Reads both back.
 bool weights_resume(Model *model, Stream *stream, const char *folder, Error *error);
 

@@ -121,67 +121,98 @@ static void draw(const Parameter *parameter, uint64_t seed, int64_t first, int64
     Start start = parameter->start;
     uint64_t key = random_key(seed, parameter->name);
     int64_t cols = parameter->shape.sizes[parameter->shape.dimensions - 1];
-#pragma omp parallel for if (count == BLOCK)
+#pragma omp parallel for if (count > BLOCK / 4)
     for (int64_t i = 0; i < count; i++) {
         values[i] =
             (first + i) / cols + 1 == start.zero_row ? 0 : (float)draw_one(start, key, first + i);
     }
 }
 
-// The values are in the file's order, and hold as many of each interleaved part.
-static bool upload(const Parameter *parameter, Copy copy, int64_t first, int64_t count,
+// `values` are the file's from `first` on.
+static bool upload(const Parameter *parameter, Copy copy, const ElementRuns *runs, int64_t first,
                    const float *values, Stream *stream, Error *error) {
-    int64_t parts = size_max(parameter->interleaved, 1);
-    int64_t part_size = shape_count(parameter->shape) / parts;
-    float *picked = alloc_resize(NULL, parts > 1 ? count / parts : 0, sizeof *picked);
-    void *converted = alloc_resize(NULL, count / parts, sizeof(float));
-    bool ok = true;
-    for (int64_t part = 0; ok && part < parts; part++) {
-        Tensor range =
-            parameter_range(parameter, copy, part * part_size + first / parts, count / parts);
-        for (int64_t i = 0; parts > 1 && i < range.cols; i++)
-            picked[i] = values[i * parts + part];
-        type_convert(converted, range.type, parts > 1 ? picked : values, TYPE_F32, range.cols);
-        op_upload(stream, (UploadArgs){range, converted});
-        ok = stream_wait(stream, error);
+    NumberType type = parameter->bucket->copies[copy].type;
+    char *picked = alloc_resize(NULL, runs->elements, type_size(type));
+    char *next = picked;
+    for (int64_t i = 0; i < runs->count; i++) {
+        ElementRun run = runs->items[i];
+        int64_t together = run.file_step == 1 ? run.count : 1;
+        for (int64_t j = 0; j < run.count; j += together, next += together * type_size(type))
+            type_convert(next, type, values + run.file_first - first + j * run.file_step, TYPE_F32,
+                         together);
     }
+    next = picked;
+    for (int64_t i = 0; i < runs->count;) {
+        Span local;
+        i += runs_stretch(runs, i, &local);
+        op_upload(stream, (UploadArgs){parameter_range(parameter, copy, local), next});
+        next += local.count * type_size(type);
+    }
+    bool ok = stream_wait(stream, error);
     free(picked);
-    free(converted);
     return ok;
 }
 
-// From `stored`, or at random if that is NULL.
+static Span file_extent(const ElementRuns *runs) {
+    int64_t first = INT64_MAX;
+    int64_t end = 0;
+    for (int64_t i = 0; i < runs->count; i++) {
+        ElementRun run = runs->items[i];
+        first = size_min(first, run.file_first);
+        end = size_max(end, run.file_first + (run.count - 1) * run.file_step + 1);
+    }
+    return span_between(first, end);
+}
+
+// The owned elements: from `stored`, or at random if that is NULL.
 static bool fill(const Parameter *parameter, Copy copy, const StoredTensor *stored, uint64_t seed,
                  Stream *stream, Error *error) {
     int64_t total = shape_count(parameter->shape);
-    int64_t most = size_round_up(size_min(total, BLOCK), size_max(parameter->interleaved, 1));
-    float *values = alloc_resize(NULL, most, sizeof *values);
+    Span owned = parameter_owned(parameter);
+    if (owned.count == 0)
+        return true;
+    float *values = alloc_resize(NULL, size_min(total, BLOCK), sizeof *values);
+    ElementRuns runs = {0};
     bool ok = true;
-    for (int64_t first = 0; ok && first < total; first += most) {
-        int64_t count = size_min(most, total - first);
+    for (int64_t first = 0; ok && first < total; first += BLOCK) {
+        placement_select(&parameter->placement, (Selection){{first, BLOCK}, owned}, &runs);
+        if (runs.count == 0)
+            continue;
+        Span extent = file_extent(&runs);
         if (stored)
-            ok = stored_tensor_read(stored, first, count, TYPE_F32, values, error);
+            ok = stored_tensor_read(stored, extent.first, extent.count, TYPE_F32, values, error);
         else
-            draw(parameter, seed, first, count, values);
-        ok = ok && upload(parameter, copy, first, count, values, stream, error);
+            draw(parameter, seed, extent.first, extent.count, values);
+        ok = ok && upload(parameter, copy, &runs, extent.first, values, stream, error);
     }
+    free(runs.items);
     free(values);
     if (copy == COPY_MASTER && parameter->trains && parameter->type != TYPE_F32)
-        op_add(stream, (AddArgs){.out = parameter_range(parameter, COPY_VALUE, 0, total),
-                                 .x = parameter_range(parameter, COPY_MASTER, 0, total)});
+        op_add(stream, (AddArgs){.out = parameter_range(parameter, COPY_VALUE, owned),
+                                 .x = parameter_range(parameter, COPY_MASTER, owned)});
     return ok;
 }
 
+// Ranks take their time over the files, each as much as its share and its disk ask.
+static bool share_values(ParameterStore *store, bool ok, Error *error) {
+    if (!mesh_agree_patiently(exchange_mesh(store->exchange), ok, error))
+        return false;
+    for (int64_t i = 0; i < store->bucket_count; i++)
+        store_spread(store, store->buckets[i]);
+    store_settle(store);
+    return true;
+}
+
 bool weights_load(Model *model, Stream *stream, uint64_t seed, bool frozen_only, Error *error) {
-    for (int64_t i = 0; i < model->store.count; i++) {
+    bool ok = rotary_upload(model, stream, error);
+    for (int64_t i = 0; ok && i < model->store.count; i++) {
         const Parameter *parameter = model->store.parameters[i];
         const TensorFiles *files = files_of(model, parameter->in_adapter);
-        if (!(frozen_only && parameter->trains) &&
-            !fill(parameter, COPY_MASTER, weights_find(model, files, parameter), seed, stream,
-                  error))
-            return false;
+        ok = (frozen_only && parameter->trains) ||
+             fill(parameter, COPY_MASTER, weights_find(model, files, parameter), seed, stream,
+                  error);
     }
-    return rotary_upload(model, stream, error);
+    return share_values(&model->store, ok, error);
 }
 
 bool weights_resume(Model *model, Stream *stream, const char *folder, Error *error) {
@@ -205,5 +236,5 @@ bool weights_resume(Model *model, Stream *stream, const char *folder, Error *err
     }
     tensor_files_close(&weights);
     tensor_files_close(&moments);
-    return ok;
+    return share_values(&model->store, ok, error);
 }

@@ -2,35 +2,35 @@
 
 #include "base/alloc.h"
 #include "base/files.h"
+#include "model/collection.h"
 
 #include <math.h>
 
-static const int64_t shard_bytes = 5000000000;
-
 // A tensor to write: a copy of a parameter, or else one that passes through from the source.
 typedef struct {
-    const Parameter *parameter;
+    int64_t parameter;
     Copy copy;
     const StoredTensor *passed;
 } Origin;
 
 typedef struct {
-    Stream *stream;
+    const ParameterStore *store;
     NumberType type;
     StoredTensor *tensors;
     Origin *origins;
     int64_t count;
+    Collection collection;
 } Output;
 
-static Output output_create(Stream *stream, NumberType type, int64_t most) {
-    return (Output){stream, type, alloc_zeroed(most, sizeof(StoredTensor)),
+static Output output_create(const Model *model, NumberType type, int64_t most) {
+    return (Output){&model->store, type, alloc_zeroed(most, sizeof(StoredTensor)),
                     alloc_zeroed(most, sizeof(Origin))};
 }
 
-static void add_copy(Output *output, char *name, const Parameter *parameter, Copy copy) {
-    output->tensors[output->count] =
-        (StoredTensor){name, safetensors_dtype(output->type), parameter->shape,
-                       shape_count(parameter->shape) * type_size(output->type)};
+static void add_copy(Output *output, char *name, int64_t parameter, Copy copy) {
+    Shape shape = output->store->parameters[parameter]->shape;
+    output->tensors[output->count] = (StoredTensor){name, safetensors_dtype(output->type), shape,
+                                                    shape_count(shape) * type_size(output->type)};
     output->origins[output->count++] = (Origin){parameter, copy};
 }
 
@@ -42,30 +42,6 @@ static bool all_finite(const float *values, int64_t count) {
     return !faults;
 }
 
-// In the file's order.
-static bool download(Origin origin, int64_t first, int64_t count, float *values, Stream *stream,
-                     Error *error) {
-    int64_t parts = origin.parameter->interleaved;
-    if (parts <= 1) {
-        op_download(stream, (DownloadArgs){values, parameter_range(origin.parameter, origin.copy,
-                                                                   first, count)});
-        return stream_wait(stream, error);
-    }
-    int64_t part_size = shape_count(origin.parameter->shape) / parts;
-    int64_t span = size_divide_up(first + count, parts) - first / parts;
-    float *spans = alloc_zeroed(parts * span, sizeof *spans);
-    for (int64_t part = 0; part < parts; part++)
-        op_download(stream,
-                    (DownloadArgs){spans + part * span,
-                                   parameter_range(origin.parameter, origin.copy,
-                                                   part * part_size + first / parts, span)});
-    bool ok = stream_wait(stream, error);
-    for (int64_t i = first; i < first + count; i++)
-        values[i - first] = spans[i % parts * span + i / parts - first / parts];
-    free(spans);
-    return ok;
-}
-
 static bool produce(void *context, int64_t index, int64_t first_byte, int64_t size, void *out,
                     Error *error) {
     const Output *output = context;
@@ -74,13 +50,14 @@ static bool produce(void *context, int64_t index, int64_t first_byte, int64_t si
         return stored_tensor_read_bytes(origin.passed, first_byte, size, out, error);
     int64_t count = size / type_size(output->type);
     float *values = output->type == TYPE_F32 ? out : alloc_resize(NULL, count, sizeof *values);
-    bool ok = download(origin, first_byte / type_size(output->type), count, values, output->stream,
-                       error) &&
-              (all_finite(values, count) ||
-               fail_runtime(error,
-                            "%s is no longer finite, so it was not saved. Lower learning_rate, and "
-                            "start again in a new output_dir.",
-                            output->tensors[index].name));
+    bool ok =
+        collection_fetch(&output->collection, origin.parameter, origin.copy,
+                         (Span){first_byte / type_size(output->type), count}, values, error) &&
+        (all_finite(values, count) ||
+         fail_runtime(error,
+                      "%s is no longer finite, so it was not saved. Lower learning_rate, and "
+                      "start again in a new output_dir.",
+                      output->tensors[index].name));
     if (values != out) {
         type_convert(out, output->type, values, TYPE_F32, count);
         free(values);
@@ -89,10 +66,25 @@ static bool produce(void *context, int64_t index, int64_t first_byte, int64_t si
 }
 
 // Writes the tensors and frees the output. PEFT reads no shards.
-static bool output_write(Output *output, const char *folder, const char *stem, Error *error) {
-    TensorSet set = {output->tensors, output->count, produce, output,
-                     strcmp(stem, ADAPTER_STEM) == 0 ? 0 : shard_bytes};
-    bool ok = tensor_set_write(&set, folder, stem, error);
+static bool output_write(Output *output, Destination destination, const char *stem, Error *error) {
+    Mesh *mesh = exchange_mesh(output->store->exchange);
+    TensorSet set = {destination.folder,
+                     stem,
+                     output->tensors,
+                     output->count,
+                     produce,
+                     output,
+                     strcmp(stem, ADAPTER_STEM) == 0 ? 0 : destination.shard_bytes};
+    int files = tensor_set_files(&set);
+    Collection *collection = &output->collection;
+    *collection = collection_create(output->store, files);
+    bool ok = mesh_agree(mesh, !mesh_leads(mesh) || tensor_set_begin(&set, error), error);
+    for (int file = collection->writer; ok && file >= 0 && file < files;
+         file += collection->writers)
+        ok = tensor_set_write_file(&set, file, error);
+    collection_serve(collection);
+    ok = mesh_agree(mesh, ok, error) &&
+         mesh_agree(mesh, !mesh_leads(mesh) || tensor_set_end(&set, error), error);
     for (int64_t i = 0; i < output->count; i++)
         free(output->tensors[i].name);
     free(output->tensors);
@@ -123,34 +115,41 @@ static bool copy_generation_config(const char *from, const char *to, Error *erro
     return ok;
 }
 
-bool weights_save(const Model *model, Stream *stream, NumberType type, const char *folder,
-                  Error *error) {
+static bool write_configs(const Model *model, NumberType type, const char *folder, Error *error) {
+    const ModelSource *source = model->source;
+    if (source->has_adapter)
+        return adapter_config_write(&source->adapter, &model->adapter_targets, folder, error);
+    return model_config_write(model->config, type_name(type), folder, error) &&
+           copy_generation_config(source->folder, folder, error);
+}
+
+bool weights_save(const Model *model, NumberType type, Destination destination, Error *error) {
+    Mesh *mesh = exchange_mesh(model->store.exchange);
     const ModelSource *source = model->source;
     Output output = output_create(
-        stream, type, model->store.count + source->weights.count + source->adapter_weights.count);
+        model, type, model->store.count + source->weights.count + source->adapter_weights.count);
     for (int64_t i = 0; i < model->store.count; i++) {
         const Parameter *parameter = model->store.parameters[i];
         // Under the name that it came with, so that whatever loaded the base loads the result.
         const StoredTensor *stored = weights_find(model, &source->weights, parameter);
         if (parameter->trains)
-            add_copy(&output, alloc_string(stored ? stored->name : parameter->name), parameter,
+            add_copy(&output, alloc_string(stored ? stored->name : parameter->name), i,
                      COPY_MASTER);
     }
     add_unused(&output, model);
-    if (source->has_adapter)
-        return output_write(&output, folder, ADAPTER_STEM, error) &&
-               adapter_config_write(&source->adapter, &model->adapter_targets, folder, error);
-    return output_write(&output, folder, MODEL_STEM, error) &&
-           model_config_write(model->config, type_name(type), folder, error) &&
-           copy_generation_config(source->folder, folder, error);
+    return output_write(&output, destination, source->has_adapter ? ADAPTER_STEM : MODEL_STEM,
+                        error) &&
+           mesh_agree(mesh,
+                      !mesh_leads(mesh) || write_configs(model, type, destination.folder, error),
+                      error);
 }
 
-bool weights_save_optimiser(const Model *model, Stream *stream, const char *folder, Error *error) {
-    Output output = output_create(stream, TYPE_F32, 2 * model->store.count);
+bool weights_save_optimiser(const Model *model, Destination destination, Error *error) {
+    Output output = output_create(model, TYPE_F32, 2 * model->store.count);
     for (int64_t i = 0; i < model->store.count; i++) {
         const Parameter *parameter = model->store.parameters[i];
         for (Copy copy = COPY_MEAN; parameter->trains && copy <= COPY_VARIANCE; copy++)
-            add_copy(&output, weights_moment_name(parameter, copy), parameter, copy);
+            add_copy(&output, weights_moment_name(parameter, copy), i, copy);
     }
-    return output_write(&output, folder, OPTIMISER_STEM, error);
+    return output_write(&output, destination, OPTIMISER_STEM, error);
 }

@@ -48,11 +48,11 @@ static bool list(const char *run_folder, Listing *listing, Error *error) {
     return ok;
 }
 
-static ManifestStatus read_checkpoint(const char *run_folder, int64_t step, Checkpoint *found,
-                                      Error *error) {
+static ManifestStatus read_checkpoint(Mesh *mesh, const char *run_folder, int64_t step,
+                                      Checkpoint *found, Error *error) {
     char *path = checkpoint_path(run_folder, step);
     json_t *state = NULL;
-    ManifestStatus status = manifest_read(path, &state, error);
+    ManifestStatus status = manifest_read(mesh, path, &state, error);
     if (status == MANIFEST_WHOLE && json_integer_value(json_object_get(state, "step")) != step) {
         error_set(error, ERROR_INPUT, "it holds another step than its name says");
         status = MANIFEST_DAMAGED;
@@ -66,12 +66,15 @@ static ManifestStatus read_checkpoint(const char *run_folder, int64_t step, Chec
     return status;
 }
 
-bool checkpoints_find(const char *run_folder, Checkpoint *found, Error *error) {
-    Listing listing;
-    bool ok = list(run_folder, &listing, error);
+bool checkpoints_find(Mesh *mesh, const char *run_folder, Checkpoint *found, Error *error) {
+    Listing listing = {0};
+    bool ok = mesh_agree(mesh, !mesh_leads(mesh) || list(run_folder, &listing, error), error);
+    mesh_broadcast(mesh, &listing.count, sizeof listing.count);
+    listing.steps = listing.steps ? listing.steps : alloc_zeroed(listing.count, sizeof(int64_t));
+    mesh_broadcast(mesh, listing.steps, listing.count * (int64_t)sizeof(int64_t));
     *found = (Checkpoint){0};
     for (int64_t i = 0; ok && i < listing.count && found->step == 0; i++) {
-        ok = read_checkpoint(run_folder, listing.steps[i], found, error) != MANIFEST_NEWER;
+        ok = read_checkpoint(mesh, run_folder, listing.steps[i], found, error) != MANIFEST_NEWER;
         if (found->step > 0 && i > 0)
             console_warning("falling back to " PREFIX "%" PRId64 ".", found->step);
     }
@@ -112,14 +115,17 @@ bool checkpoints_prune(const char *run_folder, int64_t kept, Error *error) {
     return ok;
 }
 
-bool checkpoint_write(const char *run_folder, Checkpoint checkpoint, CheckpointWriter *write,
-                      void *context, Error *error) {
+bool checkpoint_write(Mesh *mesh, const char *run_folder, Checkpoint checkpoint,
+                      CheckpointWriter *write, void *context, Error *error) {
     char *partial = partial_path(run_folder, checkpoint.step);
     char *path = checkpoint_path(run_folder, checkpoint.step);
     json_object_set_new(checkpoint.state, "step", json_integer(checkpoint.step));
-    bool ok = folder_create(partial, error) && write(context, partial, error) &&
-              manifest_write(partial, checkpoint.state, error) && file_rename(partial, path, error);
-    if (!ok)
+    bool follows = !mesh_leads(mesh);
+    bool ok = mesh_agree(mesh, follows || folder_create(partial, error), error) &&
+              write(context, partial, error) &&
+              manifest_write(mesh, partial, checkpoint.state, error) &&
+              mesh_agree(mesh, follows || file_rename(partial, path, error), error);
+    if (!ok && !follows)
         path_remove(partial, &(Error){0});
     free(partial);
     free(path);

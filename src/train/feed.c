@@ -8,7 +8,7 @@
 
 void feed_create(Feed *feed, const Dataset *dataset, OrderOptions options, int64_t batch_rows,
                  bool trains) {
-    *feed = (Feed){.batch_rows = batch_rows, .trains = trains};
+    *feed = (Feed){.batch_rows = batch_rows, .trains = trains, .most_batches = 1};
     if (!dataset)
         return;
     feed->order = order_create(dataset, options);
@@ -17,86 +17,66 @@ void feed_create(Feed *feed, const Dataset *dataset, OrderOptions options, int64
 
 void feed_free(Feed *feed) {
     order_free(feed->order);
-    batch_free(&feed->batch);
-    free(feed->weights);
-    free(feed->losses);
-    free(feed->routing);
-    free(feed->routing_sums);
+    pipeline_free(&feed->pipeline);
     *feed = (Feed){0};
 }
 
-// What is the same for all micro-batches of a step.
-typedef struct {
-    float label_weight, balance_weight;
-    uint64_t dropout_key;
-} Goal;
-
-static int64_t routing_rows(const Feed *feed, const Engine *engine) {
-    return feed->trains ? engine->model->sparse_layers : 0;
-}
-
-static int64_t routing_cols(const Engine *engine) {
-    return engine->model->config->experts.count + 1;
-}
-
-static void issue(const Feed *feed, Engine *engine, const Batch *batch, Goal goal) {
-    Device *device = engine->device;
-    Pass pass = pass_begin(device, engine->model->type, batch);
-    pass.keeping = !feed->trains ? KEEP_NOTHING : engine->recomputes ? KEEP_INPUTS : KEEP_ALL;
-    pass.drops = feed->trains;
-    pass.dropout_key = goal.dropout_key;
-    pass.balance_weight = goal.balance_weight;
-    if (routing_rows(feed, engine) > 0)
-        pass.routing = device_take(device, MEMORY_INPUTS, TYPE_F32, routing_rows(feed, engine),
-                                   routing_cols(engine));
-    HeadLoss loss = {.hidden = model_forward(engine->model, &pass, &engine->tape),
-                     .losses = device_take(device, MEMORY_INPUTS, TYPE_F32, pass.shape.labels, 1)};
-    if (feed->trains) {
-        loss.weights = device_take(device, MEMORY_INPUTS, TYPE_F32, pass.shape.labels, 1);
-        loss.d_hidden =
-            device_take(device, MEMORY_SAVED, TYPE_F32, loss.hidden.rows, loss.hidden.cols);
-        op_upload(pass.stream, (UploadArgs){loss.weights, feed->weights});
-    }
-    head_loss(engine->model, &pass, loss);
-    op_download(pass.stream, (DownloadArgs){feed->losses, loss.losses});
-    if (tensor_exists(pass.routing))
-        op_download(pass.stream, (DownloadArgs){feed->routing, pass.routing});
+// One forward, one backward: a stage runs ahead by as many micro-batches as stages follow it.
+void feed_rehearse(Feed *feed, Engine *engine) {
+    Group stages = engine->mesh->grid.pipeline;
+    if (!feed->order)
+        return;
+    pipeline_free(&feed->pipeline);
+    pipeline_rehearse(&feed->pipeline, engine, feed->worst,
+                      feed->trains ? size_min(stages.size - stages.index, feed->most_batches) : 1,
+                      feed->trains);
     if (feed->trains)
-        model_backward(engine->model, &pass, &engine->tape, loss.d_hidden);
-    pass_end(&pass);
+        store_complete_gradients(&engine->model->store);
 }
 
-void feed_rehearse(const Feed *feed, Engine *engine) {
-    if (feed->order)
-        issue(feed, engine, &(Batch){.shape = feed->worst}, (Goal){0});
+static bool goes_on(Engine *engine, Error *error) {
+    exchange_wait_for_all(engine->exchange);
+    return mesh_agree(engine->mesh,
+                      stream_wait(engine->stream, error) && (!stop_requested() || stop_fail(error)),
+                      error);
 }
 
-static bool run_batch(Feed *feed, Engine *engine, RowRange rows, Goal goal, FeedTotals *totals,
-                      Error *error) {
-    if (stop_requested())
-        return stop_fail(error);
-    order_fill(feed->order, rows, &feed->batch);
-    BatchShape shape = feed->batch.shape;
-    for (int64_t i = 0; i < shape.labels; i++)
-        feed->weights[i] = goal.label_weight;
-    issue(feed, engine, &feed->batch, goal);
-    if (!stream_wait(engine->stream, error))
-        return false;
-    for (int64_t i = 0; i < shape.labels; i++)
-        totals->loss += feed->losses[i];
-    for (int64_t i = 0; i < routing_rows(feed, engine) * routing_cols(engine); i++)
-        feed->routing_sums[i] += feed->routing[i];
-    totals->tokens += shape.tokens;
-    totals->labels += shape.labels;
-    return true;
+static bool run_batches(Feed *feed, Engine *engine, RowRange rows, Goal goal, Error *error) {
+    const Grid *grid = &engine->mesh->grid;
+    Pipeline *pipeline = &feed->pipeline;
+    bool meets_anyway =
+        grid->pipeline.size == 1 && (grid->data.size == 1 || grid->layout.zero_stage >= 2);
+    int64_t batches = size_divide_up(rows.count, feed->batch_rows * grid->data.size);
+    int64_t lead = size_min(pipeline->slot_count, batches) - 1;
+    for (int64_t i = 0; i < batches + lead; i++) {
+        if ((i == 0 || meets_anyway) && !goes_on(engine, error))
+            return false;
+        if (i < batches) {
+            Slot *slot = &pipeline->slots[i % pipeline->slot_count];
+            Span own =
+                span_overlap((Span){(i * grid->data.size + grid->data.index) * feed->batch_rows,
+                                    feed->batch_rows},
+                             (Span){0, rows.count});
+            order_fill(feed->order, (RowRange){rows.epoch, rows.first + own.first, own.count},
+                       &slot->batch);
+            pipeline_forward(engine, slot, goal);
+        }
+        if (i >= lead)
+            pipeline_finish(pipeline, engine, &pipeline->slots[(i - lead) % pipeline->slot_count],
+                            goal, i - lead == batches - 1);
+    }
+    exchange_wait_for_all(engine->exchange);
+    mesh_drain_pipeline(engine->mesh);
+    if (feed->trains)
+        store_complete_gradients(&engine->model->store);
+    return mesh_agree(engine->mesh, stream_wait(engine->stream, error), error);
 }
 
-static void summarise_routing(const Feed *feed, const Engine *engine, double tokens,
+static void summarise_routing(const Pipeline *pipeline, const ExpertsConfig *experts, double tokens,
                               FeedTotals *totals) {
-    const ExpertsConfig *experts = &engine->model->config->experts;
-    int64_t layers = routing_rows(feed, engine);
+    int64_t layers = pipeline->routing_count / (experts->count + 1);
     for (int64_t layer = 0; layer < layers; layer++) {
-        const double *sums = feed->routing_sums + layer * routing_cols(engine);
+        const double *sums = pipeline->sums + layer * (experts->count + 1);
         totals->balance += sums[experts->count] / tokens / (double)layers;
         for (int64_t expert = 0; expert < experts->count; expert++) {
             totals->busiest_load =
@@ -109,40 +89,36 @@ static void summarise_routing(const Feed *feed, const Engine *engine, double tok
 
 bool feed_run(Feed *feed, Engine *engine, RowRange rows, uint64_t dropout_key, FeedTotals *totals,
               Error *error) {
-    int64_t routing_count = routing_rows(feed, engine) * routing_cols(engine);
-    if (!feed->losses) { // only now is the worst batch known to fit
-        batch_create(&feed->batch, feed->worst);
-        feed->weights = alloc_zeroed(feed->worst.labels, sizeof *feed->weights);
-        feed->losses = alloc_zeroed(feed->worst.labels, sizeof *feed->losses);
-        feed->routing = alloc_zeroed(routing_count, sizeof *feed->routing);
-        feed->routing_sums = alloc_zeroed(routing_count, sizeof *feed->routing_sums);
-    }
-    memset(feed->routing_sums, 0, routing_count * sizeof *feed->routing_sums);
+    Pipeline *pipeline = &feed->pipeline;
     BatchShape all = order_measure(feed->order, rows);
-    Goal goal = {1 / (float)all.labels,
+    Goal goal = {feed->trains, 1 / (float)all.labels,
                  (float)(feed->balance_weight /
                          (double)(all.tokens * size_max(engine->model->sparse_layers, 1))),
                  dropout_key};
-    for (int64_t done = 0; done < rows.count; done += feed->batch_rows) {
-        RowRange batch = {rows.epoch, rows.first + done,
-                          size_min(feed->batch_rows, rows.count - done)};
-        if (!run_batch(feed, engine, batch, goal, totals, error))
-            return false;
-    }
-    summarise_routing(feed, engine, (double)all.tokens, totals);
+    pipeline_begin(pipeline);
+    if (!run_batches(feed, engine, rows, goal, error))
+        return false;
+    mesh_combine(engine->mesh, COMBINE_SUM, pipeline->sums, pipeline->routing_count + 1);
+    totals->loss += pipeline->sums[pipeline->routing_count];
+    totals->tokens += all.tokens;
+    totals->labels += all.labels;
+    summarise_routing(pipeline, &engine->model->config->experts, (double)all.tokens, totals);
     return true;
 }
 
 bool feed_evaluate(Feed *feed, Engine *engine, FeedTotals *totals, Error *error) {
+    enum { BATCHES_A_STAGE = 4 }; // between two meetings of the ranks
+    Layout layout = engine->mesh->grid.layout;
     int64_t rows = order_rows(feed->order);
+    int64_t most = feed->batch_rows * layout.data * layout.pipeline * BATCHES_A_STAGE;
     Progress progress = {0};
     bool ok = true;
     *totals = (FeedTotals){0};
-    for (int64_t first = 0; ok && first < rows; first += feed->batch_rows) {
+    for (int64_t first = 0; ok && first < rows; first += most) {
         progress_show(&progress, (double)first / (double)rows, false, "evaluating %s of %s",
                       label_count(first).text, label_count(rows).text);
-        ok = feed_run(feed, engine, (RowRange){0, first, size_min(feed->batch_rows, rows - first)},
-                      0, totals, error);
+        ok = feed_run(feed, engine, (RowRange){0, first, size_min(most, rows - first)}, 0, totals,
+                      error);
     }
     progress_end(&progress);
     return ok;

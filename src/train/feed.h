@@ -1,20 +1,20 @@
 // Takes rows of a data set through the model, a micro-batch at a time, and sums their losses.
+//
+// Data-parallel ranks take the micro-batches in turn. All take as many, so the last may be empty.
+// All ranks make each call, and get the same totals.
 #pragma once
 
 #include "data/order.h"
-#include "model/engine.h"
+#include "train/pipeline.h"
 
 typedef struct {
     Order *order; // NULL for no data
     int64_t batch_rows;
     BatchShape worst;
     bool trains;
+    int64_t most_batches;  // that a rank takes in one call; 1 unless the caller sets it
     double balance_weight; // router_aux_loss_coef
-    Batch batch;
-    float *weights, *losses; // for each label
-    // For each layer of experts, RouteArgs.statistics of a micro-batch, and their sums.
-    float *routing;
-    double *routing_sums;
+    Pipeline pipeline;
 } Feed;
 
 typedef struct {
@@ -30,10 +30,10 @@ typedef struct {
 void feed_create(Feed *feed, const Dataset *dataset, OrderOptions options, int64_t batch_rows,
                  bool trains);
 void feed_free(Feed *feed);
-// The worst micro-batch, for a dry device.
-void feed_rehearse(const Feed *feed, Engine *engine);
-// A feed that trains adds the gradient of the rows' mean loss. A stop request ends this between two
-// micro-batches, with ERROR_STOPPED.
+// The worst micro-batches, for a dry device.
+void feed_rehearse(Feed *feed, Engine *engine);
+// A feed that trains adds the gradient of the rows' mean loss. A stop request ends this with
+// ERROR_STOPPED: at its start, or between two micro-batches where the ranks meet there anyway.
 bool feed_run(Feed *feed, Engine *engine, RowRange rows, uint64_t dropout_key, FeedTotals *totals,
               Error *error);
 // All rows of a feed that doesn't train, with a progress bar.

@@ -8,18 +8,17 @@
 #include <inttypes.h>
 #include <string.h>
 
-#define STEP_ROWS "per_device_train_batch_size x gradient_accumulation_steps"
+#define STEP_ROWS "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
 
-json_t *identity_create(const Settings *settings, uint64_t data, uint64_t model) {
+json_t *identity_create(const Settings *settings, int64_t step_rows, uint64_t data,
+                        uint64_t model) {
     json_t *all = settings_to_json(settings, COMMAND_TRAIN);
     json_t *identity = json_object();
     for (const Setting *setting = settings_table; setting->name; setting++)
         if (setting->fixed)
             json_object_set(identity, setting->name, json_object_get(all, setting->name));
     json_decref(all);
-    json_object_set_new(identity, "step_rows",
-                        json_integer(settings->per_device_train_batch_size *
-                                     settings->gradient_accumulation_steps));
+    json_object_set_new(identity, "step_rows", json_integer(step_rows));
     json_object_set_new(identity, "data", json_sprintf("%016" PRIx64, data));
     json_object_set_new(identity, "model", json_sprintf("%016" PRIx64, model));
     return identity;

@@ -7,17 +7,14 @@ void optimiser_measure(Engine *engine, float *total) {
     int64_t mark = device_mark(engine->device, MEMORY_SCRATCH);
     Tensor sum = device_take(engine->device, MEMORY_SCRATCH, TYPE_F32, 1, 1);
     op_zero(engine->stream, (ZeroArgs){sum});
-    for (int64_t i = 0; i < store->bucket_count; i++)
-        if (store->buckets[i]->trains)
-            op_sum_squares(engine->stream,
-                           (SumSquaresArgs){sum, store->buckets[i]->copies[COPY_GRADIENT]});
+    store_add_squares(store, sum);
     op_download(engine->stream, (DownloadArgs){total, sum});
     device_rewind(engine->device, MEMORY_SCRATCH, mark);
 }
 
 void optimiser_update(Engine *engine, const Settings *settings, int64_t step, double rate,
                       double gradient_norm) {
-    const ParameterStore *store = &engine->model->store;
+    ParameterStore *store = &engine->model->store;
     double limit = settings->max_grad_norm;
     for (int64_t i = 0; i < store->bucket_count; i++) {
         const Bucket *bucket = store->buckets[i];
@@ -38,5 +35,7 @@ void optimiser_update(Engine *engine, const Settings *settings, int64_t step, do
                         .weight_decay = bucket->decays ? settings->weight_decay : 0,
                         .gradient_scale = limit > 0 ? fmin(limit / (gradient_norm + 1e-6), 1) : 1,
                         .step = step});
+        store_spread(store, bucket);
     }
+    store_settle(store);
 }

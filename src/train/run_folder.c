@@ -86,12 +86,30 @@ static bool read_record(RunFolder *folder, Error *error) {
     return ok;
 }
 
-bool run_folder_open(RunFolder *folder, const char *path, Error *error) {
-    *folder = (RunFolder){.path = path, .lock = -1, .created = !path_is_folder(path)};
-    bool ok = folder_create(path, error) &&
-              (folder_has_file(path, RECORD_FILE) || check_ownership(path, error)) &&
-              take_lock(folder, error) &&
-              (!folder_has_file(path, RECORD_FILE) || read_record(folder, error));
+static bool claim(RunFolder *folder, Error *error) {
+    const char *path = folder->path;
+    folder->created = !path_is_folder(path);
+    return folder_create(path, error) &&
+           (folder_has_file(path, RECORD_FILE) || check_ownership(path, error)) &&
+           take_lock(folder, error) &&
+           (!folder_has_file(path, RECORD_FILE) || read_record(folder, error));
+}
+
+static bool check_shared(const char *path, Error *error) {
+    return folder_has_file(path, LOCK_FILE) ||
+           fail_input(error,
+                      "%s is not the folder that rank 0 sees. Choose one on a file system that all "
+                      "nodes share.",
+                      path);
+}
+
+bool run_folder_open(RunFolder *folder, Mesh *mesh, const char *path, Error *error) {
+    *folder = (RunFolder){.path = path, .lock = -1};
+    bool ok = mesh_agree(mesh, !mesh_leads(mesh) || claim(folder, error), error) &&
+              mesh_agree(mesh, check_shared(path, error), error);
+    mesh_broadcast_json(mesh, &folder->identity);
+    mesh_broadcast_json(mesh, &folder->settings);
+    mesh_broadcast_json(mesh, &folder->result);
     if (!ok) {
         error->kind = ERROR_INPUT;
         error_context(error, "output_dir");

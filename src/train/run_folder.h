@@ -1,7 +1,7 @@
 // A run's output_dir: who may write to it, and the record of which run it holds.
 #pragma once
 
-#include "base/json.h"
+#include "mesh/mesh.h"
 
 #define SETTINGS_FILE "resolved_settings.json"
 
@@ -14,8 +14,9 @@ typedef struct {
 } RunFolder;
 
 // Creates and locks the folder, and reads its record. Refuses a folder in use, and one that holds
-// a model that no run of firn wrote. It must be closed even if this fails.
-bool run_folder_open(RunFolder *folder, const char *path, Error *error);
+// a model that no run of firn wrote. It must be closed even if this fails. All ranks make
+// this call and get the record; the next two are the leader's.
+bool run_folder_open(RunFolder *folder, Mesh *mesh, const char *path, Error *error);
 // Removes what killed processes left half written, and records the run as unfinished.
 bool run_folder_begin(RunFolder *folder, json_t *identity, const json_t *settings, Error *error);
 bool run_folder_finish(RunFolder *folder, json_t *identity, json_t *result, Error *error);

@@ -17,10 +17,10 @@ static int64_t interval(const Schedule *schedule, const char *strategy, double v
                                           : steps_or_share(value, schedule->steps);
 }
 
-Schedule schedule_create(const Settings *settings, int64_t epoch_rows) {
+Schedule schedule_create(const Settings *settings, int64_t epoch_rows, int data_ranks) {
     Schedule schedule = {settings, epoch_rows,
                          settings->per_device_train_batch_size *
-                             settings->gradient_accumulation_steps};
+                             settings->gradient_accumulation_steps * data_ranks};
     schedule.epoch_steps = size_divide_up(epoch_rows, schedule.step_rows);
     schedule.steps = settings->max_steps > 0
                          ? settings->max_steps

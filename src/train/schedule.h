@@ -11,7 +11,7 @@ typedef struct {
     int64_t log_every, eval_every, save_every; // 0 for never
 } Schedule;
 
-Schedule schedule_create(const Settings *settings, int64_t epoch_rows);
+Schedule schedule_create(const Settings *settings, int64_t epoch_rows, int data_ranks);
 // Steps count from 1. An epoch's last step takes the rows that are left.
 RowRange schedule_rows(const Schedule *schedule, int64_t step);
 double schedule_rate(const Schedule *schedule, int64_t step);

@@ -10,12 +10,14 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 // A slow shared file system's bytes a second, assumed until a checkpoint has been timed.
 static const double cautious_write_rate = 100e6;
 
 typedef struct {
     double gradient_norm, rate, seconds;
+    double waited[WAIT_KINDS]; // a mean over the ranks, like `seconds`
     FeedTotals totals;
 } Step;
 
@@ -27,7 +29,7 @@ typedef struct {
 } Pace;
 
 void trainer_rehearse(Engine *engine, void *context) {
-    const Trainer *trainer = context;
+    Trainer *trainer = context;
     feed_rehearse(&trainer->training, engine);
     feed_rehearse(&trainer->held_out, engine);
     optimiser_measure(engine, NULL);
@@ -41,26 +43,38 @@ static bool fail_diverged(const char *what, int64_t step, Error *error) {
                         what, step);
 }
 
+static void take_times(Mesh *mesh, double seconds, Step *step) {
+    double times[] = {seconds, mesh->waited[WAIT_COMMUNICATION], mesh->waited[WAIT_PIPELINE]};
+    mesh_combine(mesh, COMBINE_SUM, times, COUNT_OF(times));
+    step->seconds = times[0] / mesh->ranks;
+    step->waited[WAIT_COMMUNICATION] = times[1] / mesh->ranks;
+    step->waited[WAIT_PIPELINE] = times[2] / mesh->ranks;
+}
+
 static bool take_step(Trainer *trainer, Step *step, Error *error) {
+    Mesh *mesh = trainer->mesh;
     Engine *engine = &trainer->engine;
     int64_t number = trainer->step + 1;
     double start = clock_seconds();
+    memset(mesh->waited, 0, sizeof mesh->waited);
     *step = (Step){.rate = schedule_rate(&trainer->schedule, number)};
     if (!feed_run(&trainer->training, engine, schedule_rows(&trainer->schedule, number),
                   random_bits(trainer->settings->seed, number), &step->totals, error))
         return false;
-    float squares = 0;
-    optimiser_measure(engine, &squares);
-    if (!stream_wait(engine->stream, error))
+    float own_squares = 0;
+    optimiser_measure(engine, &own_squares);
+    if (!mesh_agree(mesh, stream_wait(engine->stream, error), error))
         return false;
+    double squares = own_squares;
+    mesh_combine(mesh, COMBINE_SUM, &squares, 1);
     if (!isfinite(step->totals.loss) || !isfinite(squares))
         return fail_diverged(isfinite(step->totals.loss) ? "the gradient" : "the loss", number,
                              error);
-    step->gradient_norm = sqrt((double)squares);
+    step->gradient_norm = sqrt(squares);
     optimiser_update(engine, trainer->settings, number, step->rate, step->gradient_norm);
-    if (!stream_wait(engine->stream, error))
+    if (!mesh_agree(mesh, stream_wait(engine->stream, error), error))
         return false;
-    step->seconds = clock_seconds() - start;
+    take_times(mesh, clock_seconds() - start, step);
     trainer->step = number;
     trainer->loss = step->totals.loss / (double)step->totals.labels +
                     trainer->settings->router_aux_loss_coef * step->totals.balance;
@@ -96,15 +110,21 @@ static bool log_step(Trainer *trainer, const Step *step, Error *error) {
                         (json_int_t)step->totals.tokens, "label_tokens",
                         (json_int_t)step->totals.labels, "step_seconds", step->seconds,
                         "tokens_per_second", (double)step->totals.tokens / step->seconds,
-                        "memory_bytes", (json_int_t)device_total_bytes(trainer->engine.device)));
+                        "memory_bytes", (json_int_t)trainer->engine.most_bytes));
+    const double *waited = step->waited;
+    json_object_update_new(
+        line, json_pack("{s:f, s:f, s:f}", "compute_seconds",
+                        step->seconds - waited[WAIT_COMMUNICATION] - waited[WAIT_PIPELINE],
+                        "communication_seconds", waited[WAIT_COMMUNICATION],
+                        "pipeline_idle_seconds", waited[WAIT_PIPELINE]));
     if (trainer->engine.model->sparse_layers > 0)
         json_object_update_new(line,
                                json_pack("{s:f, s:f, s:I}", "aux_loss", step->totals.balance,
                                          "max_expert_load", step->totals.busiest_load,
                                          "idle_experts", (json_int_t)step->totals.idle_experts));
-    bool ok = metrics_append(&trainer->metrics, line, error);
+    bool ok = !mesh_leads(trainer->mesh) || metrics_append(&trainer->metrics, line, error);
     json_decref(line);
-    return ok;
+    return mesh_agree(trainer->mesh, ok, error);
 }
 
 static void show_step(const Trainer *trainer, const Step *step, Pace *pace, bool logged) {
@@ -122,14 +142,17 @@ static void show_step(const Trainer *trainer, const Step *step, Pace *pace, bool
 }
 
 static bool write_model(const Trainer *trainer, NumberType type, const char *folder, Error *error) {
-    return weights_save(trainer->engine.model, trainer->engine.stream, type, folder, error) &&
-           codec_save(&trainer->codec, folder, error);
+    Mesh *mesh = trainer->mesh;
+    return weights_save(trainer->engine.model, type,
+                        (Destination){folder, trainer->settings->max_shard_size}, error) &&
+           mesh_agree(mesh, !mesh_leads(mesh) || codec_save(&trainer->codec, folder, error), error);
 }
 
 static bool write_checkpoint(void *context, const char *folder, Error *error) {
     const Trainer *trainer = context;
     return write_model(trainer, TYPE_F32, folder, error) &&
-           weights_save_optimiser(trainer->engine.model, trainer->engine.stream, folder, error);
+           weights_save_optimiser(trainer->engine.model,
+                                  (Destination){folder, trainer->settings->max_shard_size}, error);
 }
 
 static bool save(Trainer *trainer, Pace *pace, Error *error) {
@@ -138,15 +161,22 @@ static bool save(Trainer *trainer, Pace *pace, Error *error) {
     double start = clock_seconds();
     Checkpoint checkpoint = {trainer->step, json_pack("{s:O}", "identity", trainer->identity)};
     add_losses(trainer, checkpoint.state);
-    metrics_sync(&trainer->metrics);
-    bool ok = checkpoint_write(trainer->folder.path, checkpoint, write_checkpoint, trainer, error);
+    Mesh *mesh = trainer->mesh;
+    if (mesh_leads(mesh))
+        metrics_sync(&trainer->metrics);
+    bool ok =
+        checkpoint_write(mesh, trainer->folder.path, checkpoint, write_checkpoint, trainer, error);
     json_decref(checkpoint.state);
     if (!ok)
         return false;
     trainer->saved_step = trainer->step;
     pace->saved_at = clock_seconds();
     pace->save_seconds = pace->saved_at - start;
-    return checkpoints_prune(trainer->folder.path, trainer->settings->save_total_limit, error);
+    return mesh_agree(
+        mesh,
+        !mesh_leads(mesh) ||
+            checkpoints_prune(trainer->folder.path, trainer->settings->save_total_limit, error),
+        error);
 }
 
 static bool evaluation_is_due(const Trainer *trainer, int64_t step) {
@@ -171,7 +201,7 @@ static bool time_is_up(const Trainer *trainer, const Pace *pace) {
 }
 
 static bool advance(Trainer *trainer, Pace *pace, Error *error) {
-    if (time_is_up(trainer, pace)) {
+    if (mesh_any(trainer->mesh, time_is_up(trainer, pace))) {
         error_set(error, ERROR_STOPPED, "stopped for max_time");
         return false;
     }
@@ -188,7 +218,7 @@ static bool advance(Trainer *trainer, Pace *pace, Error *error) {
         pace->evaluation_seconds = clock_seconds() - start;
     // The step stands in the log even if its evaluation was interrupted.
     return (!logs || log_step(trainer, &step, error)) && ok &&
-           (!save_is_due(trainer, pace) || save(trainer, pace, error));
+           (!mesh_any(trainer->mesh, save_is_due(trainer, pace)) || save(trainer, pace, error));
 }
 
 // For a run that was stopped during its last evaluation.
@@ -199,9 +229,10 @@ static bool catch_up_evaluation(Trainer *trainer, Error *error) {
         return false;
     json_t *addition = json_pack("{s:f}", "eval_loss", trainer->eval_loss);
     metrics_close(&trainer->metrics);
-    bool ok = metrics_open(&trainer->metrics, trainer->folder.path, trainer->step, addition, error);
+    bool ok = !mesh_leads(trainer->mesh) ||
+              metrics_open(&trainer->metrics, trainer->folder.path, trainer->step, addition, error);
     json_decref(addition);
-    return ok;
+    return mesh_agree(trainer->mesh, ok, error);
 }
 
 static void explain_end(const Trainer *trainer, Error *error) {

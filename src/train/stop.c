@@ -1,6 +1,7 @@
 #include "train/stop.h"
 
 #include "base/alloc.h"
+#include "base/console.h"
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -22,7 +23,8 @@ static bool is_urgent(int number) {
 static void on_signal(int number) {
     static const char message[] = "\nfirn: stopped. Run the same command to go on.\n";
     if ((is_urgent(number) && !deferred) || (number == SIGINT && received == SIGINT)) {
-        ssize_t written = write(STDERR_FILENO, message, sizeof message - 1);
+        ssize_t written =
+            console_is_silent() ? 0 : write(STDERR_FILENO, message, sizeof message - 1);
         (void)written;
         _exit(ERROR_STOPPED);
     }

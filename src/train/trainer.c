@@ -4,12 +4,15 @@
 #include "base/alloc.h"
 #include "base/console.h"
 #include "base/files.h"
+#include "base/random.h"
+#include "model/layout.h"
 #include "model/weights.h"
 #include "train/identity.h"
 #include "train/stop.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 
 static void create_feeds(Trainer *trainer) {
     const Settings *settings = trainer->settings;
@@ -21,15 +24,19 @@ static void create_feeds(Trainer *trainer) {
                 (OrderOptions){settings->packing ? settings->max_length : 0,
                                settings->shuffle_dataset, settings->seed},
                 batch, true);
+    trainer->training.most_batches = settings->gradient_accumulation_steps;
     trainer->training.balance_weight = settings->router_aux_loss_coef;
     feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0}, eval_batch, false);
-    trainer->schedule = schedule_create(settings, order_rows(trainer->training.order));
+    trainer->schedule = schedule_create(settings, order_rows(trainer->training.order),
+                                        trainer->mesh->grid.data.size);
 }
 
-static bool open_inputs(Trainer *trainer, Error *error) {
+static bool open_inputs(void *context, Error *error) {
+    Trainer *trainer = context;
     Settings *settings = trainer->settings;
     ModelSource *source = &trainer->source;
-    if (!source_open(source, settings, HUB_WEIGHTS, error))
+    if (!source_open(source, settings, HUB_WEIGHTS, error) ||
+        !layout_arrange(trainer->mesh, settings, &source->config, error))
         return false;
     source_plan_adapter(source, settings);
     if (!settings_given(settings, "router_aux_loss_coef"))
@@ -42,9 +49,36 @@ static bool open_inputs(Trainer *trainer, Error *error) {
         !source_fingerprint(source, &model, error))
         return false;
     create_feeds(trainer);
-    trainer->identity =
-        identity_create(settings, dataset_fingerprint(trainer->splits.train), model);
+    trainer->identity = identity_create(settings, trainer->schedule.step_rows,
+                                        dataset_fingerprint(trainer->splits.train), model);
     return true;
+}
+
+// Ranks that differ in these would train different models, or wait for each other for ever.
+static bool check_ranks_agree(const Trainer *trainer, Error *error) {
+    const Settings *settings = trainer->settings;
+    const Dataset *held_out = trainer->splits.held_out;
+    json_t *shared = settings_to_json(settings, COMMAND_TRAIN);
+    static const char *const local[] = {"model_name_or_path",
+                                        "adapter_name_or_path",
+                                        "dataset_name",
+                                        "eval_dataset_name",
+                                        "chat_template_path",
+                                        "cache_dir",
+                                        "threads",
+                                        "max_memory",
+                                        "device"};
+    for (int i = 0; i < COUNT_OF(local); i++)
+        json_object_del(shared, local[i]);
+    json_object_update(shared, trainer->identity);
+    char *text = json_line(shared);
+    bool same = mesh_all_equal(trainer->mesh,
+                               random_key(held_out ? dataset_fingerprint(held_out) : 0, text));
+    free(text);
+    json_decref(shared);
+    return same ||
+           fail_input(error, "the ranks differ in their settings, their data or their model. "
+                             "Give all the same command, and files that all nodes share.");
 }
 
 static bool check_same_run(const Trainer *trainer, const json_t *stored, Error *error) {
@@ -73,7 +107,7 @@ static double number_or_nan(const json_t *object, const char *key) {
 static bool find_start(Trainer *trainer, int64_t finished_steps, json_t **stored, Error *error) {
     const char *path = trainer->folder.path;
     Checkpoint checkpoint;
-    if (!checkpoints_find(path, &checkpoint, error))
+    if (!checkpoints_find(trainer->mesh, path, &checkpoint, error))
         return false;
     *stored = json_incref(json_object_get(checkpoint.state, "identity"));
     trainer->step = trainer->saved_step = checkpoint.step;
@@ -102,10 +136,15 @@ static bool find_start(Trainer *trainer, int64_t finished_steps, json_t **stored
 static void describe_run(const Trainer *trainer) {
     const Settings *settings = trainer->settings;
     const Schedule *schedule = &trainer->schedule;
-    engine_describe(&trainer->engine);
-    console_print("steps    %s of %" PRId64 " x %" PRId64 " %s; %s an epoch",
+    engine_describe(&trainer->engine, settings);
+    int ranks = trainer->mesh->grid.data.size;
+    char across[32] = "";
+    if (ranks > 1)
+        snprintf(across, sizeof across, " x %d", ranks);
+    console_print("steps    %s of %" PRId64 " x %" PRId64 "%s %s; %s an epoch",
                   label_count(schedule->steps).text, settings->per_device_train_batch_size,
-                  settings->gradient_accumulation_steps, settings->packing ? "rows" : "samples",
+                  settings->gradient_accumulation_steps, across,
+                  settings->packing || settings_pretrains(settings) ? "rows" : "samples",
                   label_count(schedule->epoch_steps).text);
     if (!trainer->codec.tokenizer && tokenizer_exists(trainer->source.folder))
         console_warning("the result will have no tokenizer: %s",
@@ -133,7 +172,7 @@ static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
         .positions = size_max(trainer->training.worst.longest, trainer->held_out.worst.longest),
         .rehearse = trainer_rehearse,
         .context = trainer};
-    if (!engine_plan(engine, &trainer->source, settings, work, error))
+    if (!engine_plan(engine, trainer->mesh, &trainer->source, settings, work, error))
         return false;
     identity_set_layout(trainer->identity, engine->model->type == TYPE_BF16, engine->recomputes);
     describe_run(trainer);
@@ -147,6 +186,8 @@ static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
 
 // The first change to the folder.
 static bool begin(Trainer *trainer, Error *error) {
+    if (!mesh_leads(trainer->mesh))
+        return true;
     const char *path = trainer->folder.path;
     json_t *resolved = settings_to_json(trainer->settings, COMMAND_TRAIN);
     json_object_update_existing(resolved, trainer->identity);
@@ -160,21 +201,23 @@ static bool begin(Trainer *trainer, Error *error) {
 }
 
 // Some templates write the date, which must not change the data of a run that lasts for days.
-static bool keep_date(Settings *settings, const json_t *stored, Error *error) {
+static bool keep_date(Mesh *mesh, Settings *settings, const json_t *stored, Error *error) {
     const char *date = json_string_at(stored, "chat_template_date");
-    char today[16];
+    char today[16] = "";
     strftime(today, sizeof today, "%F", localtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
+    mesh_broadcast(mesh, today, sizeof today);
     return settings->chat_template_date ||
            settings_set(settings, "chat_template_date", date ? date : today, error);
 }
 
 static bool run(Trainer *trainer, json_t **result, Error *error) {
     RunFolder *folder = &trainer->folder;
-    if (!open_inputs(trainer, error))
+    Mesh *mesh = trainer->mesh;
+    if (!mesh_leader_first(mesh, open_inputs, trainer, error) || !check_ranks_agree(trainer, error))
         return false;
     if (folder->result && !check_same_run(trainer, folder->identity, error))
         return false;
-    int64_t finished_steps = folder->result && has_result_files(trainer)
+    int64_t finished_steps = mesh_all(mesh, folder->result && has_result_files(trainer))
                                  ? json_integer_value(json_object_get(folder->result, "steps"))
                                  : 0;
     if (finished_steps == trainer->schedule.steps) {
@@ -184,22 +227,26 @@ static bool run(Trainer *trainer, json_t **result, Error *error) {
     }
     json_t *stored = NULL;
     bool ok = find_start(trainer, finished_steps, &stored, error) &&
-              load_model(trainer, stored, error) && begin(trainer, error);
+              load_model(trainer, stored, error) && mesh_agree(mesh, begin(trainer, error), error);
     json_decref(stored);
     if (!ok)
         return false;
     ok = trainer_complete(trainer, error);
     if (ok || error->kind == ERROR_STOPPED)
         *result = trainer_result(trainer, ok);
-    return ok && run_folder_finish(folder, trainer->identity, *result, error);
+    return ok && mesh_agree(mesh,
+                            !mesh_leads(mesh) ||
+                                run_folder_finish(folder, trainer->identity, *result, error),
+                            error);
 }
 
-bool train_run(Settings *settings, json_t **result, Error *error) {
-    Trainer trainer = {.settings = settings, .started_at = clock_seconds()};
+bool train_run(Settings *settings, Mesh *mesh, json_t **result, Error *error) {
+    Trainer trainer = {settings, mesh, .started_at = clock_seconds()};
     *result = NULL;
     stop_watch();
-    bool ok = run_folder_open(&trainer.folder, settings->output_dir, error) &&
-              keep_date(settings, trainer.folder.settings, error) && run(&trainer, result, error);
+    bool ok = run_folder_open(&trainer.folder, mesh, settings->output_dir, error) &&
+              keep_date(mesh, settings, trainer.folder.settings, error) &&
+              run(&trainer, result, error);
     json_decref(trainer.identity);
     metrics_close(&trainer.metrics);
     engine_close(&trainer.engine);

@@ -9,11 +9,12 @@
 
 // Starts or resumes the run. *result (steps, loss, finished, ...) is also set when the run stops
 // early with ERROR_STOPPED; the caller releases it.
-bool train_run(Settings *settings, json_t **result, Error *error);
+bool train_run(Settings *settings, Mesh *mesh, json_t **result, Error *error);
 
 // Shared by trainer.c, which sets a run up, and steps.c, which takes it to its end.
 typedef struct {
     Settings *settings;
+    Mesh *mesh;
     double started_at;
     RunFolder folder;
     ModelSource source;

@@ -73,12 +73,36 @@ TEST(every_command_has_help_and_the_reference_page_is_current) {
     run_free(&page);
 }
 
+TEST(a_deepspeed_file_sets_the_stage_and_may_not_contradict) {
+    char *file = (char *)scratch_file(
+        "ds.json", "{\"zero_optimization\": {\"stage\": 3}, \"gradient_clipping\": 0.3, "
+                   "\"bf16\": {\"enabled\": \"auto\"}, \"gradient_accumulation_steps\": \"auto\", "
+                   "\"optimizer\": {\"type\": \"AdamW\", \"params\": {\"betas\": [0.8, 0.95]}}}");
+    Settings settings;
+    Error error;
+    expect_ok(settings_parse(&settings, 4,
+                             (char *[]){"--deepspeed", file, "--max_grad_norm", "0.3"}, &error),
+              &error);
+    assert_true(settings.zero_stage == 3 && settings.adam_beta2 == 0.95 &&
+                settings.bf16 == SWITCH_AUTO);
+    settings_free(&settings);
+    expect_run(firn_run("train --deepspeed %s --zero_stage 2", file), 2,
+               "ds.json: zero_optimization.stage: it contradicts the setting zero_stage");
+    expect_run(firn_run("train --deepspeed %s",
+                        scratch_file("half.json", "{\"fp16\": {\"enabled\": true}}")),
+               2, "use bf16");
+    expect_run(firn_run("train --deepspeed %s",
+                        scratch_file("four.json", "{\"zero_optimization\": {\"stage\": 4}}")),
+               2, "zero_optimization.stage");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(flags_in_every_spelling_override_the_file),
         cmocka_unit_test(bad_values_name_their_key),
         cmocka_unit_test(resolved_settings_run_again),
         cmocka_unit_test(every_command_has_help_and_the_reference_page_is_current),
+        cmocka_unit_test(a_deepspeed_file_sets_the_stage_and_may_not_contradict),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

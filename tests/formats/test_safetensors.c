@@ -10,6 +10,13 @@ static bool count_up(void *context, int64_t index, int64_t first_byte, int64_t s
     return true;
 }
 
+static bool write_set(TensorSet set, Error *error) {
+    bool ok = tensor_set_begin(&set, error);
+    for (int file = tensor_set_files(&set) - 1; ok && file >= 0; file--)
+        ok = tensor_set_write_file(&set, file, error);
+    return ok && tensor_set_end(&set, error);
+}
+
 TEST(shards_read_back_and_replace_an_earlier_file) {
     const StoredTensor tensors[] = {{"a", "F32", {2, {2, 3}}, 24},
                                     {"b", "F32", {1, {2000000}}, 8000000}};
@@ -17,12 +24,12 @@ TEST(shards_read_back_and_replace_an_earlier_file) {
     TensorFiles files = {0};
     Error error;
     float value = 0;
-    expect_ok(folder_create(folder, &error) &&
-                  tensor_set_write(&(TensorSet){tensors, 1, count_up}, folder, "model", &error) &&
-                  tensor_set_write(&(TensorSet){tensors, 2, count_up, NULL, 100}, folder, "model",
-                                   &error) &&
-                  tensor_files_open(&files, folder, "model", &error),
-              &error);
+    expect_ok(
+        folder_create(folder, &error) &&
+            write_set((TensorSet){folder, "model", tensors, 1, count_up}, &error) &&
+            write_set((TensorSet){folder, "model", tensors, 2, count_up, NULL, 100}, &error) &&
+            tensor_files_open(&files, folder, "model", &error),
+        &error);
     assert_true(files.shard_count == 2 && !folder_has_file(folder, "model.safetensors"));
     expect_ok(
         stored_tensor_read(tensor_files_find(&files, "b"), 1999999, 1, TYPE_F32, &value, &error),

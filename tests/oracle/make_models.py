@@ -95,7 +95,7 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
 HYBRID = DECODER | {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 16,
-    # With less, the norm of a tiny head's first output makes gradients in bf16 erratic, PyTorch's too.
+    # With less, the norm of a tiny head's first output makes bf16 gradients erratic, PyTorch's too.
     "rms_norm_eps": 0.02,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,

@@ -79,11 +79,20 @@ const char *scratch_copy(const char *name, const char *folder) {
     return copy;
 }
 
+static const char *const *launcher; // the words before the program; NULL for none
+
+void firn_set_launcher(const char *const *words) {
+    launcher = words;
+}
+
 static Run start_program(const char *format, va_list arguments) {
     char line[8192];
     vsnprintf(line, sizeof line, format, arguments);
-    char *words[256] = {FIRN_PROGRAM};
-    int count = 1;
+    char *words[256] = {0};
+    int count = 0;
+    for (; launcher && launcher[count]; count++)
+        words[count] = (char *)launcher[count];
+    words[count++] = FIRN_PROGRAM;
     for (char *at = line + strspn(line, " "); *at; at += strspn(at, " ")) {
         bool quoted = *at == '\'';
         words[count++] = at + quoted;
@@ -95,9 +104,10 @@ static Run start_program(const char *format, va_list arguments) {
     run.err_path = scratch_path("stderr-%d", (int)scratch_paths.count);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
     posix_spawn_file_actions_addopen(&actions, 1, run.out_path, O_WRONLY | O_CREAT, 0600);
     posix_spawn_file_actions_addopen(&actions, 2, run.err_path, O_WRONLY | O_CREAT, 0600);
-    assert_int_equal(posix_spawn(&run.process, FIRN_PROGRAM, &actions, NULL, words, environ), 0);
+    assert_int_equal(posix_spawn(&run.process, words[0], &actions, NULL, words, environ), 0);
     posix_spawn_file_actions_destroy(&actions);
     return run;
 }
@@ -216,6 +226,15 @@ void expect_same_steps(const json_t *got, const json_t *wanted, double loss_tole
         expect_close(number_at(a, "loss"), number_at(b, "loss"), loss_tolerance);
         expect_close(number_at(a, "grad_norm"), number_at(b, "grad_norm"), norm_tolerance);
         expect_close(number_at(a, "learning_rate"), number_at(b, "learning_rate"), 1e-8);
+    }
+}
+
+void wait_for_contents(const char *path) {
+    int64_t size = 0;
+    for (int tries = 0; size == 0; tries++) {
+        assert_true(tries < 60000);
+        usleep(1000);
+        file_hash(path, &(uint64_t){0}, &size, &(Error){0});
     }
 }
 

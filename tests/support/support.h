@@ -38,6 +38,9 @@ typedef struct {
 Run firn_run(const char *format, ...) PRINTF_LIKE(1);
 Run firn_start(const char *format, ...) PRINTF_LIKE(1);
 void firn_wait(Run *run);
+// Words to put before the program from now on, up to a NULL; or NULL for none.
+void firn_set_launcher(const char *const *words);
+void wait_for_contents(const char *path);
 void run_free(Run *run);
 // Expect an exit code and a phrase on stderr, and free the run.
 void expect_run(Run run, int status, const char *phrase);

@@ -59,7 +59,8 @@ TEST(steps_evaluations_and_saves_allocate_no_tensors) {
     settings_defaults(&settings);
     for (int i = 0; i < COUNT_OF(flags); i++)
         expect_ok(settings_set(&settings, flags[i][0], flags[i][1], &error), &error);
-    expect_ok(train_run(&settings, &result, &error), &error);
+    Mesh mesh = mesh_alone();
+    expect_ok(train_run(&settings, &mesh, &result, &error), &error);
     assert_int_equal(steps, 4);
     assert_int_equal(late_mappings, 0);
     // The block in which files are written; the embedding alone is twice as large.

@@ -14,6 +14,7 @@ typedef struct {
     ModelSource source;
     Splits splits;
     Feed feed;
+    Mesh mesh;
     Engine engine;
 } Bench;
 
@@ -38,7 +39,8 @@ static void bench_open(Bench *bench, const char *model, const char *data, Switch
     bench->source.adapter.dropout = dropout;
     feed_create(&bench->feed, bench->splits.train, (OrderOptions){0}, 3, true);
     EngineWork work = {true, bf16, SWITCH_OFF, bench->feed.worst.longest, rehearse, &bench->feed};
-    expect_ok(engine_plan(&bench->engine, &bench->source, settings, work, &error) &&
+    bench->mesh = mesh_alone();
+    expect_ok(engine_plan(&bench->engine, &bench->mesh, &bench->source, settings, work, &error) &&
                   engine_start(&bench->engine, 0, false, &error),
               &error);
     free(folder);
@@ -86,12 +88,12 @@ TEST(a_sample_sees_nothing_of_its_neighbours) {
         float packed[OWN];
         bench_open(&bench, models[i / 2], data, i % 2 ? SWITCH_ON : SWITCH_OFF, 0);
         run_rows(&bench, 0, 3);
-        memcpy(packed, bench.feed.losses + BEFORE, sizeof packed);
+        memcpy(packed, bench.feed.pipeline.losses + BEFORE, sizeof packed);
         run_rows(&bench, 3, 3);
-        assert_memory_equal(bench.feed.losses + BEFORE, packed, sizeof packed);
+        assert_memory_equal(bench.feed.pipeline.losses + BEFORE, packed, sizeof packed);
         run_rows(&bench, 1, 1);
         for (int label = 0; label < OWN; label++)
-            expect_close(bench.feed.losses[label], packed[label], i % 2 ? 1e-2 : 1e-5);
+            expect_close(bench.feed.pipeline.losses[label], packed[label], i % 2 ? 1e-2 : 1e-5);
         bench_close(&bench);
     }
 }
@@ -106,7 +108,7 @@ enum { MOST_VALUES = 256 };
 
 // Returns its norm.
 static double find_gradient(Bench *bench, const Parameter *parameter, float gradient[MOST_VALUES]) {
-    Tensor range = parameter_range(parameter, COPY_GRADIENT, 0, shape_count(parameter->shape));
+    Tensor range = parameter_range(parameter, COPY_GRADIENT, parameter_owned(parameter));
     assert_true(range.cols <= MOST_VALUES);
     op_zero(bench->engine.stream, (ZeroArgs){range});
     run_rows(bench, 0, 3);
@@ -122,7 +124,7 @@ static double find_gradient(Bench *bench, const Parameter *parameter, float grad
 static void expect_slope(Bench *bench, const Parameter *parameter, double step) {
     float values[MOST_VALUES] = {0};
     float gradient[MOST_VALUES] = {0};
-    Tensor weights = parameter_range(parameter, COPY_MASTER, 0, shape_count(parameter->shape));
+    Tensor weights = parameter_range(parameter, COPY_MASTER, parameter_owned(parameter));
     op_download(bench->engine.stream, (DownloadArgs){values, weights});
     double norm = find_gradient(bench, parameter, gradient);
     move(bench, weights, values, gradient, step / norm);

@@ -94,12 +94,7 @@ TEST(random_kills_change_no_byte) {
 static Run start_endless(const char *run) {
     const char *metrics = inside(run, "metrics.jsonl");
     Run job = firn_start(RUN "--max_steps 1000000 --output_dir %s", run);
-    int64_t size = 0;
-    for (int tries = 0; size == 0; tries++) {
-        assert_true(tries < 60000);
-        usleep(1000);
-        file_hash(metrics, &(uint64_t){0}, &size, &(Error){0});
-    }
+    wait_for_contents(metrics);
     return job;
 }
 
@@ -181,7 +176,7 @@ TEST(changes_are_reported_by_name) {
     expect_run(firn_run(SHORT "--learning_rate 0.001", run), 2,
                "learning_rate was 0.004 and is now 0.001");
     expect_run(firn_run(SHORT "--gradient_accumulation_steps 3", run), 2,
-               "gradient_accumulation_steps was 4");
+               "data-parallel ranks was 4");
     expect_run(firn_run(SHORT "--model_name_or_path " MODELS "/qwen2", run), 2,
                "holds another model");
     expect_run(firn_run(SHORT "--max_steps 1", run), 2, "has reached step 2");

@@ -1,0 +1,287 @@
+#include "mesh/exchange.h"
+
+#include "base/console.h"
+#include "mesh/waiting.h"
+
+// A reduction receives this many elements at a time, but no fewer than the second from each member.
+enum { ROUND_ELEMENTS = 1 << 21, SMALLEST_PIECE = 1 << 14 };
+
+typedef enum { TRANSFER_GATHER, TRANSFER_REDUCE, TRANSFER_HANDOVER } TransferKind;
+
+typedef struct {
+    TransferKind kind;
+    Reduction operands; // of a gather, `out` is what this rank gives
+    int64_t round;
+} Transfer;
+
+// Only a queue's oldest transfer has messages under way.
+typedef struct {
+    Transfer *items;
+    int64_t count, capacity, next;
+    int64_t started, finished;
+    bool under_way;
+} Queue;
+
+struct Exchange {
+    Mesh *mesh;
+    Device *device;
+    Queue queues[LANES];
+    bool is_advancing;
+};
+
+static void post_send(Exchange *exchange, Lane lane, Lane tag, int peer, Tensor tensor) {
+    if (tensor_count(tensor) > 0)
+        link_send(exchange->mesh->link, lane, tag, peer, device_address(exchange->device, tensor),
+                  tensor_bytes(tensor));
+}
+
+static void post_receive(Exchange *exchange, Lane lane, Lane tag, int peer, Tensor tensor) {
+    if (tensor_count(tensor) > 0)
+        link_receive(exchange->mesh->link, lane, tag, peer,
+                     device_address(exchange->device, tensor), tensor_bytes(tensor));
+}
+
+static Tensor flat(Tensor tensor, Span elements) {
+    return tensor_view(tensor, elements.count > 0 ? elements.first : 0, 1, elements.count);
+}
+
+static Tensor part_of(Group group, int member, Tensor whole) {
+    group.index = member;
+    return group_part(group, whole);
+}
+
+static int64_t piece_size(Group group) {
+    return size_max(ROUND_ELEMENTS / size_max(group.size - 1, 1), SMALLEST_PIECE);
+}
+
+// What a reduction's current round covers of a member's part.
+static Tensor piece_of(const Transfer *transfer, Tensor part) {
+    int64_t size = piece_size(transfer->operands.group);
+    return flat(part,
+                span_overlap((Span){transfer->round * size, size}, (Span){0, tensor_count(part)}));
+}
+
+// Where the piece from the member `distance` places before this rank arrives.
+static Tensor arrival(const Transfer *transfer, int distance) {
+    int64_t count = piece_of(transfer, transfer->operands.out).cols;
+    return flat(transfer->operands.room, (Span){(distance - 1) * count, count});
+}
+
+int64_t exchange_room(Group group, Tensor whole) {
+    return size_min(piece_size(group), tensor_count(group_part(group, whole))) * (group.size - 1);
+}
+
+static void post(Exchange *exchange, Lane lane, const Transfer *transfer) {
+    const Reduction *operands = &transfer->operands;
+    Group group = operands->group;
+    if (transfer->kind == TRANSFER_HANDOVER) {
+        post_send(exchange, lane, lane,
+                  group_rank(group, group.index + (lane == LANE_TO_NEXT ? 1 : -1)),
+                  operands->whole);
+        return;
+    }
+    // Each member begins with another peer, so that no link gets all messages at once.
+    for (int distance = 1; distance < group.size; distance++) {
+        int to = (group.index + distance) % group.size;
+        int from = (group.index + group.size - distance) % group.size;
+        bool gathers = transfer->kind == TRANSFER_GATHER;
+        post_receive(exchange, lane, lane, group_rank(group, from),
+                     gathers ? part_of(group, from, operands->whole) : arrival(transfer, distance));
+        post_send(exchange, lane, lane, group_rank(group, to),
+                  gathers ? operands->out
+                          : piece_of(transfer, part_of(group, to, operands->whole)));
+    }
+}
+
+static bool is_same_place(Tensor a, Tensor b) {
+    return a.buffer == b.buffer && a.offset == b.offset;
+}
+
+// Uses what has arrived, and says whether that was the transfer's last round.
+static bool complete_round(Exchange *exchange, Transfer *transfer) {
+    const Reduction *operands = &transfer->operands;
+    Stream *stream = device_stream(exchange->device);
+    if (transfer->kind == TRANSFER_HANDOVER)
+        return true;
+    Tensor own = group_part(operands->group, operands->whole);
+    if (transfer->kind == TRANSFER_GATHER) {
+        if (!is_same_place(own, operands->out))
+            op_add(stream, (AddArgs){own, operands->out});
+        return true;
+    }
+    Tensor out = piece_of(transfer, operands->out);
+    Tensor sum = piece_of(transfer, own);
+    if (tensor_exists(operands->addend) || operands->group.size == 1) {
+        op_add(stream,
+               (AddArgs){out, sum,
+                         tensor_exists(operands->addend) ? piece_of(transfer, operands->addend)
+                                                         : (Tensor){0}});
+        sum = out;
+    }
+    for (int distance = 1; distance < operands->group.size; distance++, sum = out)
+        op_add(stream, (AddArgs){out, sum, arrival(transfer, distance)});
+    transfer->round++;
+    return piece_of(transfer, part_of(operands->group, 0, operands->whole)).cols == 0;
+}
+
+static bool is_live(const Exchange *exchange) {
+    return exchange->mesh->link && !device_is_dry(exchange->device);
+}
+
+static void advance_lane(Exchange *exchange, Lane lane) {
+    Queue *queue = &exchange->queues[lane];
+    while (queue->next < queue->count) {
+        Transfer *transfer = &queue->items[queue->next];
+        if (is_live(exchange) && !queue->under_way)
+            post(exchange, lane, transfer);
+        queue->under_way = is_live(exchange) && !link_is_done(exchange->mesh->link, lane);
+        if (queue->under_way)
+            return;
+        if (complete_round(exchange, transfer)) {
+            queue->next++;
+            queue->finished++;
+        }
+    }
+    queue->next = queue->count = 0;
+}
+
+static void advance(Exchange *exchange) {
+    exchange->is_advancing = true; // its sums are operations too
+    for (Lane lane = 0; lane < LANES; lane++)
+        advance_lane(exchange, lane);
+    exchange->is_advancing = false;
+}
+
+static void advance_between_operations(void *context) {
+    Exchange *exchange = context;
+    bool has_work = false;
+    for (Lane lane = 0; lane < LANES; lane++)
+        has_work |= exchange->queues[lane].count > 0;
+    if (!has_work || exchange->is_advancing)
+        return;
+    Wait wait = wait_begin(exchange->mesh);
+    advance(exchange);
+    wait_end(&wait, WAIT_COMMUNICATION);
+}
+
+Exchange *exchange_create(Mesh *mesh, Device *device) {
+    Exchange *exchange = alloc_zeroed(1, sizeof *exchange);
+    *exchange = (Exchange){mesh, device};
+    if (mesh->link)
+        stream_call_between(device_stream(device), advance_between_operations, exchange);
+    return exchange;
+}
+
+void exchange_free(Exchange *exchange) {
+    for (Lane lane = 0; exchange && lane < LANES; lane++)
+        free(exchange->queues[lane].items);
+    free(exchange);
+}
+
+Mesh *exchange_mesh(const Exchange *exchange) {
+    return exchange->mesh;
+}
+
+static Ticket start(Exchange *exchange, Lane lane, Transfer transfer) {
+    Queue *queue = &exchange->queues[lane];
+    INVARIANT(tensor_is_dense(transfer.operands.whole) && tensor_is_dense(transfer.operands.out));
+    queue->items = alloc_grow(queue->items, &queue->capacity, queue->count + 1, sizeof transfer);
+    queue->items[queue->count++] = transfer;
+    Ticket ticket = {lane, ++queue->started};
+    advance_between_operations(exchange);
+    return ticket;
+}
+
+Ticket exchange_start_gather(Exchange *exchange, Lane lane, Group group, Tensor whole, Tensor own) {
+    Tensor part = group_part(group, whole);
+    return start(
+        exchange, lane,
+        (Transfer){TRANSFER_GATHER, {group, whole, tensor_view(own, 0, part.rows, part.cols)}});
+}
+
+Ticket exchange_start_reduce(Exchange *exchange, Lane lane, Reduction reduction) {
+    return start(exchange, lane, (Transfer){TRANSFER_REDUCE, reduction});
+}
+
+Ticket exchange_start_handover(Exchange *exchange, Lane lane, Tensor tensor) {
+    return start(exchange, lane,
+                 (Transfer){TRANSFER_HANDOVER, {exchange->mesh->grid.pipeline, tensor}});
+}
+
+void exchange_wait(Exchange *exchange, Ticket ticket) {
+    const Queue *queue = &exchange->queues[ticket.lane];
+    if (queue->finished >= ticket.number)
+        return;
+    Wait wait = wait_begin(exchange->mesh);
+    for (advance(exchange); queue->finished < ticket.number; advance(exchange))
+        wait_pause(&wait);
+    wait_end(&wait, ticket.lane >= LANE_TO_NEXT ? WAIT_PIPELINE : WAIT_COMMUNICATION);
+}
+
+void exchange_wait_for_all(Exchange *exchange) {
+    for (Lane lane = 0; lane < LANES; lane++)
+        exchange_wait(exchange, (Ticket){lane, exchange->queues[lane].started});
+}
+
+void exchange_gather(Exchange *exchange, Group group, Tensor whole) {
+    if (group.size > 1)
+        exchange_wait(exchange, exchange_start_gather(exchange, LANE_LAYER, group, whole,
+                                                      group_part(group, whole)));
+}
+
+void exchange_reduce(Exchange *exchange, Reduction reduction) {
+    int64_t mark = device_mark(exchange->device, MEMORY_SCRATCH);
+    reduction.room = device_take(exchange->device, MEMORY_SCRATCH, reduction.whole.type, 1,
+                                 exchange_room(reduction.group, reduction.whole));
+    exchange_wait(exchange, exchange_start_reduce(exchange, LANE_LAYER, reduction));
+    device_rewind(exchange->device, MEMORY_SCRATCH, mark);
+}
+
+void exchange_sum(Exchange *exchange, Group group, Tensor tensor) {
+    if (group.size == 1)
+        return;
+    Tensor column = tensor_view(tensor, 0, tensor_count(tensor), 1);
+    exchange_reduce(exchange, (Reduction){group, column, group_part(group, column)});
+    exchange_gather(exchange, group, column);
+}
+
+static void finish_messages(Exchange *exchange, WaitKind kind) {
+    Wait wait = wait_begin(exchange->mesh);
+    for (; is_live(exchange) && !link_is_done(exchange->mesh->link, LANE_LAYER); wait_pause(&wait))
+        advance(exchange);
+    wait_end(&wait, kind);
+}
+
+void exchange_take_over(Exchange *exchange, int from, Tensor tensor) {
+    Group stages = exchange->mesh->grid.pipeline;
+    if (is_live(exchange))
+        post_receive(exchange, LANE_LAYER, from < 0 ? LANE_TO_NEXT : LANE_TO_PREVIOUS,
+                     group_rank(stages, stages.index + from), tensor);
+    finish_messages(exchange, WAIT_PIPELINE);
+}
+
+void exchange_send(Exchange *exchange, int peer, Tensor tensor) {
+    if (is_live(exchange))
+        post_send(exchange, LANE_LAYER, LANE_LAYER, peer, tensor);
+}
+
+void exchange_receive(Exchange *exchange, int peer, Tensor tensor) {
+    if (is_live(exchange))
+        post_receive(exchange, LANE_LAYER, LANE_LAYER, peer, tensor);
+}
+
+void exchange_finish(Exchange *exchange) {
+    finish_messages(exchange, WAIT_COMMUNICATION);
+}
+
+void exchange_swap(Exchange *exchange, Group group, void *parts, int64_t size) {
+    Link *link = exchange->mesh->link;
+    for (int member = 0; is_live(exchange) && member < group.size; member++) {
+        int peer = group_rank(group, member);
+        if (member == group.index)
+            continue;
+        link_receive(link, LANE_LAYER, LANE_LAYER, peer, (char *)parts + member * size, size);
+        link_send(link, LANE_LAYER, LANE_LAYER, peer, (char *)parts + group.index * size, size);
+    }
+    exchange_finish(exchange);
+}

@@ -1,0 +1,61 @@
+// Tensors between the devices of a mesh.
+//
+// All collectives are direct messages between the members, and sums are taken by the device, in
+// float32 and in a fixed order. So they need no memory but what is laid out for them, and give the
+// same bits with any MPI. Those in the background move on between the stream's operations.
+//
+// A collective's tensor is dense, and member i's part of it is span_share(rows, size, i) of its
+// rows. Members start their collectives of a lane in the same order. A dry device sends nothing.
+#pragma once
+
+#include "device/calls.h"
+#include "mesh/mesh.h"
+
+typedef struct Exchange Exchange;
+
+// Stands for a transfer and all before it on its lane. Zero is one that has finished.
+typedef struct {
+    Lane lane;
+    int64_t number;
+} Ticket;
+
+Exchange *exchange_create(Mesh *mesh, Device *device);
+void exchange_free(Exchange *exchange);
+Mesh *exchange_mesh(const Exchange *exchange);
+
+static inline Tensor group_part(Group group, Tensor whole) {
+    Span rows = group_share(group, whole.rows);
+    return tensor_rows(whole, rows.first, rows.count);
+}
+
+// out = addend + the sum of all members' versions of this rank's part. The addend is optional, and
+// may be `out`; without one, `out` may be that part.
+typedef struct {
+    Group group;
+    Tensor whole, out, addend;
+    Tensor room; // in the background: of whole's type, with exchange_room elements
+} Reduction;
+
+int64_t exchange_room(Group group, Tensor whole);
+
+// Each member gives `own`, which may be its part of `whole`, and gets all parts.
+Ticket exchange_start_gather(Exchange *exchange, Lane lane, Group group, Tensor whole, Tensor own);
+Ticket exchange_start_reduce(Exchange *exchange, Lane lane, Reduction reduction);
+// To the next or the previous stage of the pipeline, as the lane says.
+Ticket exchange_start_handover(Exchange *exchange, Lane lane, Tensor tensor);
+void exchange_wait(Exchange *exchange, Ticket ticket);
+void exchange_wait_for_all(Exchange *exchange);
+
+// These return when they are done.
+void exchange_gather(Exchange *exchange, Group group, Tensor whole);
+void exchange_reduce(Exchange *exchange, Reduction reduction);
+void exchange_sum(Exchange *exchange, Group group, Tensor tensor); // in place, on all members
+// What the previous (-1) or the next (+1) stage hands over.
+void exchange_take_over(Exchange *exchange, int from, Tensor tensor);
+
+// Single messages, also to this rank itself, whose tensors are in use until exchange_finish.
+void exchange_send(Exchange *exchange, int peer, Tensor tensor);
+void exchange_receive(Exchange *exchange, int peer, Tensor tensor);
+void exchange_finish(Exchange *exchange);
+// `parts` holds `size` bytes of the host's for each member. Each fills its own, and gets the rest.
+void exchange_swap(Exchange *exchange, Group group, void *parts, int64_t size);

@@ -1,0 +1,28 @@
+#include "mesh/grid.h"
+
+static Group along(int rank, int stride, int size) {
+    int index = rank / stride % size;
+    return (Group){rank - index * stride, stride, size, index};
+}
+
+Grid grid_create(Layout layout, int rank) {
+    return (Grid){.layout = layout,
+                  .data = along(rank, layout.tensor, layout.data),
+                  .tensor = along(rank, 1, layout.tensor),
+                  .pipeline = along(rank, layout.tensor * layout.data, layout.pipeline),
+                  .expert = along(rank, layout.tensor, layout.expert),
+                  .expert_data =
+                      along(rank, layout.tensor * layout.expert, layout.data / layout.expert)};
+}
+
+Group group_run(Group group, int size) {
+    int index = group.index % size;
+    return (Group){group_rank(group, group.index - index), group.stride, size, index};
+}
+
+Group group_ends(Group group) {
+    INVARIANT(group_is_first(group) || group_is_last(group));
+    return group.size == 1
+               ? group
+               : (Group){group.first, group.stride * (group.size - 1), 2, group_is_last(group)};
+}

@@ -1,0 +1,114 @@
+// Finds out whether a launcher started this process, joins its other ranks, and sees who is where.
+#include "mesh/mesh.h"
+
+#include "base/console.h"
+#include "base/strings.h"
+
+#include <sched.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { DEFAULT_TIMEOUT = 1800, CORES = 8 * sizeof(((RankCard *)0)->cores) };
+
+typedef struct {
+    const char *variable;
+    long ranks;
+    bool is_slurm;
+} Launch;
+
+// mpirun comes first, since in a Slurm job it may start fewer ranks than the job has tasks.
+static Launch find_launch(bool wants_allocation) {
+    static const char *const variables[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PALS_WORLD_SIZE",
+                                            "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"};
+    for (int i = 0; i < COUNT_OF(variables) - !wants_allocation; i++) {
+        const char *value = getenv(variables[i]);
+        if (value && *value)
+            return (Launch){variables[i], strtol(value, NULL, 10),
+                            string_starts_with(variables[i], "SLURM")};
+    }
+    // A PMIx launcher that doesn't tell its size.
+    return (Launch){NULL, getenv("PMIX_RANK") ? -1 : 1};
+}
+
+static RankCard own_card(void) {
+    RankCard card = {.process = getpid()};
+    struct stat space;
+    cpu_set_t cores;
+    gethostname(card.host, sizeof card.host - 1);
+    if (stat("/proc/self/ns/pid", &space) == 0)
+        card.process_space = space.st_ino;
+    if (sched_getaffinity(0, sizeof cores, &cores) == 0)
+        for (int core = 0; core < CORES; core++)
+            card.cores[core / 64] |= (uint64_t)(CPU_ISSET(core, &cores) != 0) << core % 64;
+    return card;
+}
+
+static bool is_open_mpi(void) {
+    return link_library() && string_starts_with(link_library(), "Open MPI");
+}
+
+static bool refuse_world(Launch launch, int ranks, Error *error) {
+    return fail_input(
+        error,
+        "%s says that there are %ld ranks, but MPI connects %d of them, so each would "
+        "train by itself. This firn is built with %s: start it with that library's "
+        "mpirun, or with srun --mpi=%s. For one process in a larger job, use srun -n 1.",
+        launch.variable, launch.ranks, ranks, link_library(), is_open_mpi() ? "pmix" : "pmi2");
+}
+
+Mesh mesh_alone(void) {
+    return (Mesh){.ranks = 1, .grid = grid_create((Layout){1, 1, 1, 1}, 0)};
+}
+
+bool mesh_open(Mesh *mesh, bool wants_allocation, Error *error) {
+    Launch launch = find_launch(wants_allocation);
+    *mesh = mesh_alone();
+    if (launch.ranks == 0 || launch.ranks == 1)
+        return true;
+    // Open MPI would abort here, with no word of the remedy.
+    if (launch.is_slurm && is_open_mpi() && !getenv("PMIX_RANK") && !getenv("PMI_FD"))
+        return refuse_world(launch, 1, error);
+    mesh->link = link_open(own_card(), &mesh->cards, &mesh->rank, &mesh->ranks, error);
+    mesh->timeout = DEFAULT_TIMEOUT;
+    console_set_silent(!mesh_leads(mesh));
+    return mesh->link && (!launch.variable || launch.ranks == mesh->ranks ||
+                          refuse_world(launch, mesh->ranks, error));
+}
+
+void mesh_close(Mesh *mesh) {
+    // A launcher ends all ranks when one fails, so none may leave before the leader has had its
+    // say.
+    mesh_any(mesh, false);
+    if (mesh->link)
+        link_close(mesh->link);
+    free(mesh->cards);
+    *mesh = mesh_alone();
+}
+
+int mesh_node_of(const Mesh *mesh, int rank) {
+    return mesh->cards ? mesh->cards[rank].node : 0;
+}
+
+int mesh_ranks_on_node(const Mesh *mesh) {
+    int count = 0;
+    for (int rank = 0; rank < mesh->ranks; rank++)
+        count += mesh_node_of(mesh, rank) == mesh_node_of(mesh, mesh->rank);
+    return count;
+}
+
+static bool may_use(const RankCard *card, int core) {
+    return card->cores[core / 64] >> core % 64 & 1;
+}
+
+int mesh_own_cores(const Mesh *mesh) {
+    const RankCard *own = &mesh->cards[mesh->rank];
+    double cores = 0;
+    for (int core = 0; core < CORES; core++) {
+        int users = 0;
+        for (int rank = 0; may_use(own, core) && rank < mesh->ranks; rank++)
+            users += mesh->cards[rank].node == own->node && may_use(&mesh->cards[rank], core);
+        cores += users > 0 ? 1.0 / users : 0;
+    }
+    return (int)size_max((int64_t)(cores + 1e-6), 1);
+}

@@ -1,0 +1,51 @@
+// Takes the place of link_mpi.c in a build without MPI, where no link ever opens.
+// NOLINTBEGIN(misc-unused-parameters)
+#include "mesh/link.h"
+
+#include <stdlib.h>
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+const char *link_library(void) {
+    return NULL;
+}
+
+Link *link_open(RankCard card, RankCard **cards, int *rank, int *ranks, Error *error) {
+    error_set(error, ERROR_INPUT,
+              "this firn was built without MPI. Load or install an MPI and build it again, or "
+              "start one process.");
+    return NULL;
+}
+
+void link_close(Link *link) {
+    abort();
+}
+
+void link_abort(Link *link) {
+    abort();
+}
+
+void link_send(Link *link, Lane lane, Lane tag, int peer, const void *bytes, int64_t size) {
+    abort();
+}
+
+void link_receive(Link *link, Lane lane, Lane tag, int peer, void *bytes, int64_t size) {
+    abort();
+}
+
+void link_combine(Link *link, Combine how, double *values, int64_t count) {
+    abort();
+}
+
+void link_broadcast(Link *link, int from, void *bytes, int64_t size) {
+    abort();
+}
+
+bool link_is_done(Link *link, Lane lane) {
+    abort();
+}
+
+int link_take_signal(Link *link, Lane tag) {
+    abort();
+}
+// NOLINTEND(misc-unused-parameters)

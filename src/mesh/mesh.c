@@ -1,0 +1,107 @@
+#include "mesh/waiting.h"
+
+#include <string.h>
+
+static void finish(Wait wait, WaitKind kind) {
+    while (!link_is_done(wait.mesh->link, LANE_HOST))
+        wait_pause(&wait);
+    wait_end(&wait, kind);
+}
+
+void mesh_finish(Mesh *mesh) {
+    if (mesh->link)
+        finish(wait_begin(mesh), WAIT_COMMUNICATION);
+}
+
+void mesh_send(Mesh *mesh, int peer, const void *bytes, int64_t size) {
+    if (size > 0)
+        link_send(mesh->link, LANE_HOST, LANE_HOST, peer, bytes, size);
+}
+
+void mesh_receive(Mesh *mesh, int peer, void *bytes, int64_t size) {
+    if (size > 0)
+        link_receive(mesh->link, LANE_HOST, LANE_HOST, peer, bytes, size);
+}
+
+void mesh_combine(Mesh *mesh, Combine how, double *values, int64_t count) {
+    if (mesh->link && count > 0)
+        link_combine(mesh->link, how, values, count);
+    mesh_finish(mesh);
+}
+
+bool mesh_any(Mesh *mesh, bool value) {
+    double most = value;
+    mesh_combine(mesh, COMBINE_MAX, &most, 1);
+    return most > 0;
+}
+
+bool mesh_all(Mesh *mesh, bool value) {
+    return !mesh_any(mesh, !value);
+}
+
+bool mesh_all_equal(Mesh *mesh, uint64_t value) {
+    uint64_t leaders = value;
+    mesh_broadcast(mesh, &leaders, sizeof leaders);
+    return mesh_all(mesh, value == leaders);
+}
+
+static void meet(Wait wait, WaitKind kind) {
+    double nothing = 0;
+    link_combine(wait.mesh->link, COMBINE_MAX, &nothing, 1);
+    finish(wait, kind);
+}
+
+void mesh_drain_pipeline(Mesh *mesh) {
+    if (mesh->link && mesh->grid.pipeline.size > 1)
+        meet(wait_begin(mesh), WAIT_PIPELINE);
+}
+
+bool mesh_agree(Mesh *mesh, bool ok, Error *error) {
+    if (!mesh->link)
+        return ok;
+    double lowest = ok ? mesh->ranks : mesh->rank;
+    mesh_combine(mesh, COMBINE_MIN, &lowest, 1);
+    int failed = (int)lowest;
+    if (failed == mesh->ranks)
+        return ok;
+    link_broadcast(mesh->link, failed, error, sizeof *error);
+    mesh_finish(mesh);
+    if (failed > 0 && error->kind != ERROR_STOPPED)
+        error_context(error, "rank %d on %s", mesh->cards[failed].number, mesh->cards[failed].host);
+    return false;
+}
+
+bool mesh_agree_patiently(Mesh *mesh, bool ok, Error *error) {
+    Wait wait = wait_begin(mesh);
+    wait.timeout = 0;
+    if (mesh->link)
+        meet(wait, WAIT_COMMUNICATION);
+    return mesh_agree(mesh, ok, error);
+}
+
+bool mesh_leader_first(Mesh *mesh, bool (*work)(void *context, Error *error), void *context,
+                       Error *error) {
+    return mesh_agree_patiently(mesh, !mesh_leads(mesh) || work(context, error), error) &&
+           mesh_agree_patiently(mesh, mesh_leads(mesh) || work(context, error), error);
+}
+
+void mesh_broadcast(Mesh *mesh, void *bytes, int64_t size) {
+    if (mesh->link && size > 0)
+        link_broadcast(mesh->link, 0, bytes, size);
+    mesh_finish(mesh);
+}
+
+void mesh_broadcast_json(Mesh *mesh, json_t **value) {
+    if (!mesh->link)
+        return;
+    char *text = mesh_leads(mesh) && *value ? json_dumps(*value, JSON_REAL_PRECISION(17)) : NULL;
+    int64_t length = text ? (int64_t)strlen(text) : 0;
+    mesh_broadcast(mesh, &length, sizeof length);
+    text = text ? text : alloc_zeroed(length + 1, 1);
+    mesh_broadcast(mesh, text, length);
+    if (!mesh_leads(mesh)) {
+        json_decref(*value);
+        *value = json_loads(text, JSON_ALLOW_NUL, NULL);
+    }
+    free(text);
+}

@@ -1,0 +1,132 @@
+#include "mesh/waiting.h"
+
+#include "base/console.h"
+#include "base/strings.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+
+enum { ROLL_CALL_SECONDS = 3, MOST_NAMED = 8 };
+
+static const double check_interval = 0.5;
+
+static void sleep_for(double seconds) {
+    nanosleep(
+        &(struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)},
+        NULL);
+}
+
+// Some launchers let the other ranks wait until the job's time is up. Only the node's own ranks
+// can be seen, and one node that knows is enough.
+static bool has_ended(const Mesh *mesh, int rank) {
+    const RankCard *own = &mesh->cards[mesh->rank];
+    const RankCard *other = &mesh->cards[rank];
+    return other->node == own->node && own->process_space != 0 &&
+           other->process_space == own->process_space && kill(other->process, 0) != 0 &&
+           errno == ESRCH;
+}
+
+static void name_ranks(const Mesh *mesh, const bool *missing, Text *names) {
+    int count = 0;
+    for (int rank = 0; rank < mesh->ranks; rank++)
+        if (missing[rank] && count++ < MOST_NAMED)
+            text_printf(names, "%srank %d on %s", count > 1 ? ", " : "", mesh->cards[rank].number,
+                        mesh->cards[rank].host);
+    if (count > MOST_NAMED)
+        text_printf(names, " and %d more", count - MOST_NAMED);
+}
+
+// Leaves the speaker time to end the job. A stalled rank may wake up to this.
+static void leave_if_told(const Mesh *mesh) {
+    if (link_take_signal(mesh->link, LANE_FAREWELL) < 0)
+        return;
+    sleep_for(ROLL_CALL_SECONDS);
+    link_abort(mesh->link);
+}
+
+// The lowest rank that is still there speaks for all.
+static _Noreturn void give_up(const Mesh *mesh, const bool *missing, bool speaks,
+                              const char *what) {
+    Text names = {0};
+    name_ranks(mesh, missing, &names);
+    for (int rank = 0; speaks && rank < mesh->ranks; rank++)
+        if (rank != mesh->rank && !has_ended(mesh, rank))
+            link_send(mesh->link, LANE_FAREWELL, LANE_FAREWELL, rank, "", 0);
+    if (!speaks)
+        sleep_for(2 * ROLL_CALL_SECONDS);
+    leave_if_told(mesh);
+    console_set_silent(false);
+    console_print("firn: %s %s Run the same command to go on from the last checkpoint.",
+                  names.length > 0 ? names.bytes : "every rank answers, but the network", what);
+    link_abort(mesh->link);
+}
+
+static void check_neighbours(const Mesh *mesh) {
+    int rank = 0;
+    while (rank < mesh->ranks && !has_ended(mesh, rank))
+        rank++;
+    if (rank == mesh->ranks)
+        return;
+    bool *missing = alloc_zeroed(mesh->ranks, sizeof *missing);
+    bool speaks = true;
+    for (rank = 0; rank < mesh->ranks; rank++) {
+        missing[rank] = has_ended(mesh, rank);
+        speaks &= missing[rank] || rank >= mesh->rank ||
+                  mesh_node_of(mesh, rank) != mesh_node_of(mesh, mesh->rank);
+    }
+    give_up(mesh, missing, speaks,
+            "ended without a word; the system may have killed it for memory.");
+}
+
+// Each waiting rank tells all others that it is there. Whoever says nothing holds them up.
+static _Noreturn void call_the_roll(const Mesh *mesh, int caller) {
+    bool *missing = alloc_zeroed(mesh->ranks, sizeof *missing);
+    for (int rank = 0; rank < mesh->ranks; rank++) {
+        missing[rank] = rank != mesh->rank && rank != caller;
+        if (rank != mesh->rank)
+            link_send(mesh->link, LANE_ROLL_CALL, LANE_ROLL_CALL, rank, "", 0);
+    }
+    for (double end = clock_seconds() + ROLL_CALL_SECONDS; clock_seconds() < end;) {
+        int present = link_take_signal(mesh->link, LANE_ROLL_CALL);
+        if (present >= 0)
+            missing[present] = false;
+        else
+            sleep_for(1e-3);
+    }
+    bool speaks = true;
+    for (int rank = 0; rank < mesh->rank; rank++)
+        speaks &= missing[rank];
+    give_up(
+        mesh, missing, speaks,
+        alloc_format("stalled: the others timed out after waiting %s. Check that node, or raise "
+                     "ddp_timeout if it is only slow.",
+                     label_duration(mesh->timeout).text));
+}
+
+Wait wait_begin(Mesh *mesh) {
+    double now = clock_seconds();
+    return (Wait){mesh, mesh->timeout, now, now};
+}
+
+void wait_pause(Wait *wait) {
+    double now = clock_seconds();
+    if (now - wait->checked_at > check_interval) {
+        wait->checked_at = now;
+        leave_if_told(wait->mesh);
+        check_neighbours(wait->mesh);
+        int caller = link_take_signal(wait->mesh->link, LANE_ROLL_CALL);
+        if (caller >= 0 || (wait->timeout > 0 && now - wait->began_at > wait->timeout))
+            call_the_roll(wait->mesh, caller);
+    }
+    // Ranks may share cores, so a wait gives way; a long one needn't answer within microseconds.
+    if (now - wait->began_at > check_interval)
+        sleep_for(1e-4);
+    else
+        sched_yield();
+}
+
+void wait_end(const Wait *wait, WaitKind kind) {
+    wait->mesh->waited[kind] += clock_seconds() - wait->began_at;
+}

@@ -1,7 +1,9 @@
 """The peer: trains a shape with PyTorch on random tokens, and prints each step's seconds."""
 
 import argparse
+import contextlib
 import json
+import os
 import time
 
 import peft
@@ -15,6 +17,7 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--tokens", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--accumulation", type=int, default=1)
     for flag in ("--lora", "--lora-experts", "--compile", "--recompute"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
@@ -45,15 +48,24 @@ def main() -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, lr=LEARNING_RATE, fused=True)
 
+    is_distributed = "WORLD_SIZE" in os.environ  # under torchrun
+    if is_distributed:
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
     seconds = []
     for _ in range(options.steps):
-        ids = torch.randint(config.vocab_size, (1, options.tokens))
+        batches = torch.randint(config.vocab_size, (options.accumulation, 1, options.tokens))
         start = time.perf_counter()
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        for number, ids in enumerate(batches, 1):
+            waits = is_distributed and number < options.accumulation
+            with model.no_sync() if waits else contextlib.nullcontext():
+                model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         seconds.append(time.perf_counter() - start)
-    print(json.dumps(seconds))
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(seconds))
 
 
 if __name__ == "__main__":

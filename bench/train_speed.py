@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import random
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-from measure import FIRN, measure
-from shapes import EXPERT_STACKS, LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
+from firn_run import train
+from measure import measure
+from shapes import EXPERT_STACKS, LORA_ALPHA, LORA_RANK, SHAPES
 
 WARM_UP_STEPS = 2
 
@@ -17,38 +16,20 @@ Timing = tuple[list[float], int]  # each step's seconds, and the process's peak 
 
 
 def run_firn(options: argparse.Namespace) -> Timing:
-    config = SHAPES[options.shape]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(config))
-        with (folder / "ids.jsonl").open("w") as data:
-            for _ in range(options.steps):
-                ids = random.choices(range(config["vocab_size"]), k=options.tokens)
-                print(json.dumps({"input_ids": ids}), file=data)
-        settings = {
-            "model_name_or_path": folder,
-            "from_scratch": True,
-            "dataset_name": folder / "ids.jsonl",
-            "max_length": options.tokens,
-            "per_device_train_batch_size": 1,
-            "bf16": True,
-            "gradient_checkpointing": options.recompute,
-            "learning_rate": LEARNING_RATE,
-            "use_peft": options.lora,
-            "lora_r": LORA_RANK,
-            "lora_alpha": LORA_ALPHA,
-            "lora_dropout": 0,
-            "lora_target_modules": "all-linear",
-            "lora_target_parameters": ",".join(EXPERT_STACKS * options.lora_experts),
-            "max_steps": options.steps,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "cache_dir": folder,
-            "output_dir": folder / "run",
-        }
-        run = measure([FIRN, "train", *(f"--{key}={value}" for key, value in settings.items())])
-        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
-        return [json.loads(line)["step_seconds"] for line in lines], run.peak_bytes
+    steps, run = train(
+        options.shape,
+        options.tokens,
+        [],
+        gradient_checkpointing=options.recompute,
+        use_peft=options.lora,
+        lora_r=LORA_RANK,
+        lora_alpha=LORA_ALPHA,
+        lora_dropout=0,
+        lora_target_modules="all-linear",
+        lora_target_parameters=",".join(EXPERT_STACKS * options.lora_experts),
+        max_steps=options.steps,
+    )
+    return [step["step_seconds"] for step in steps], run.peak_bytes
 
 
 def run_torch(options: argparse.Namespace, compiled: bool) -> Timing:

@@ -25,17 +25,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "tie_word_embeddings": True,
     },
-    # The rest are made up, to stand for large models. In this one, as in those, no single layer
-    # or table is a large share of the whole.
-    "llama-200m": {
-        "model_type": "llama",
-        "vocab_size": 8192,
-        "hidden_size": 768,
-        "intermediate_size": 2048,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 12,
-        "tie_word_embeddings": True,
-    },
+    # These two are made up, to stand for the large sparse and hybrid models.
     "qwen3-moe-300m": {
         "model_type": "qwen3_moe",
         "vocab_size": 32768,

@@ -18,8 +18,8 @@ RANKS = 4
 TOKENS = 8
 # Bytes a parameter in bf16, in the order in which the stages shard them.
 OPTIMISER, GRADIENT, VALUE = 12, 4, 2
-SHAPE = "llama-200m"
-PARAMETERS = 204_516_096
+SHAPE = "smollm2-135m"
+PARAMETERS = 134_515_008
 
 
 def watch(peaks: Path, command: list[str]) -> None:

@@ -221,7 +221,7 @@ typedef struct {
 // Logits are f32 and may be overwritten; losses and weights are dense f32 [rows,1].
 //
 // With `summaries`, the logits are those of the classes from first_class on, one of several parts.
-// Row p of that dense f32 [parts, 2 * rows] is part p's result of SummariseLogitsArgs.
+// Row p of that f32 [parts, 2 * rows] is part p's result of SummariseLogitsArgs.
 typedef struct {
     Tensor logits, targets, weights, losses, d_logits, summaries;
     int64_t first_class;

@@ -4,7 +4,7 @@
 #include "mesh/waiting.h"
 
 // A reduction receives this many elements at a time, but no fewer than the second from each member.
-enum { ROUND_ELEMENTS = 1 << 21, SMALLEST_PIECE = 1 << 14 };
+enum { ROUND_ELEMENTS = 1 << 20, SMALLEST_PIECE = 1 << 14 };
 
 typedef enum { TRANSFER_GATHER, TRANSFER_REDUCE, TRANSFER_HANDOVER } TransferKind;
 

@@ -67,7 +67,7 @@ bool mesh_open(Mesh *mesh, bool wants_allocation, Error *error) {
     if (launch.ranks == 0 || launch.ranks == 1)
         return true;
     // Open MPI would abort here, with no word of the remedy.
-    if (launch.is_slurm && is_open_mpi() && !getenv("PMIX_RANK") && !getenv("PMI_FD"))
+    if (launch.is_slurm && is_open_mpi() && !getenv("PMIX_RANK"))
         return refuse_world(launch, 1, error);
     mesh->link = link_open(own_card(), &mesh->cards, &mesh->rank, &mesh->ranks, error);
     mesh->timeout = DEFAULT_TIMEOUT;

@@ -60,6 +60,7 @@ static _Noreturn void give_up(const Mesh *mesh, const bool *missing, bool speaks
     console_set_silent(false);
     console_print("firn: %s %s Run the same command to go on from the last checkpoint.",
                   names.length > 0 ? names.bytes : "every rank answers, but the network", what);
+    sleep_for(0.5); // an abort would overtake the message on its way through the launcher
     link_abort(mesh->link);
 }
 

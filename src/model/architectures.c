@@ -11,44 +11,56 @@ static void enter_unit(Builder *builder, int unit, bool is_here) {
 // The parameters that come next belong to the branch, as does its norm.
 static Branch *declare_branch(Model *model, Builder *builder, int index, NormKind kind,
                               const char *norm) {
-    enter_unit(builder, FIRST_BRANCH_UNIT + index, span_has(model->stage, index));
+    enter_unit(builder, model->first_branch_unit + index, span_has(model->stage, index));
     model->branches[index].norm = norm_declare(builder, kind, norm, model->config->hidden);
     return &model->branches[index];
 }
 
-static Parameter vocabulary_matrix(const Builder *builder) {
-    const ModelConfig *config = builder->config;
-    Parameter matrix = builder_matrix(builder, (Shape){2, {config->vocabulary, config->hidden}});
-    matrix.placement.cut = builder_cut(builder, config->vocabulary, 1);
-    return matrix;
+static Table declare_table(Model *model, Builder *builder, const char *name, Parameter matrix) {
+    Cut cut = builder_cut(builder, model->config->vocabulary, 1);
+    Span words = cut.slices[0].span;
+    Table table = {.first_unit = builder->unit};
+    Parameter *slab = NULL;
+    builder->kind = "embedding and head";
+    for (int i = 0; i < model->slabs; i++) {
+        cut.slices[0].span = span_share(words.count, model->slabs, i);
+        cut.slices[0].span.first += words.first;
+        matrix.placement.cut = cut;
+        slab = slab ? store_add_slab(&model->store, table.first_unit + i, slab, cut)
+                    : (table.first = builder_add(builder, name, matrix));
+    }
+    return table;
 }
 
-// Leaves the builder in the embedding's unit.
+static Parameter vocabulary_matrix(const Builder *builder) {
+    return builder_matrix(builder,
+                          (Shape){2, {builder->config->vocabulary, builder->config->hidden}});
+}
+
+// Leaves the builder where a table of positions belongs.
 static void declare_embedding(Model *model, Builder *builder, const char *body, const char *name) {
     Group stages = model->store.grid->pipeline;
     bool tied = model->config->tied_head;
     Parameter embedding = vocabulary_matrix(builder);
     embedding.start.zero_row = model->config->pad_token + 1;
     embedding.tied = tied && stages.size > 1;
-    enter_unit(builder, EMBEDDING_UNIT, group_is_first(stages) || (tied && group_is_last(stages)));
+    enter_unit(builder, RESIDENT_UNIT + 1,
+               group_is_first(stages) || (tied && group_is_last(stages)));
     builder_enter(builder, "%s", body);
-    builder->kind = "embedding and head";
-    model->embedding = builder_add(builder, name, embedding);
-    model->vocabulary = embedding.placement.cut.slices[0].span;
-    enter_unit(builder, EMBEDDING_UNIT, group_is_first(stages));
+    model->embedding = declare_table(model, builder, name, embedding);
+    enter_unit(builder, RESIDENT_UNIT, group_is_first(stages));
 }
 
 static void declare_head(Model *model, Builder *builder, const char *body, NormKind kind,
                          const char *norm) {
-    const ModelConfig *config = model->config;
-    model->head_unit = config->tied_head ? EMBEDDING_UNIT : model->store.unit_count - 1;
-    enter_unit(builder, model->head_unit, group_is_last(model->store.grid->pipeline));
+    enter_unit(builder, RESIDENT_UNIT, group_is_last(model->store.grid->pipeline));
     builder_enter(builder, "%s", body);
-    model->head_norm = norm_declare(builder, kind, norm, config->hidden);
+    model->head_norm = norm_declare(builder, kind, norm, model->config->hidden);
+    builder->unit = model->first_branch_unit + (int)model->branch_count;
     builder_enter(builder, "lm_head.");
-    builder->kind = model->embedding->kind;
-    model->head = config->tied_head ? model->embedding
-                                    : builder_add(builder, "weight", vocabulary_matrix(builder));
+    model->head = model->config->tied_head
+                      ? model->embedding
+                      : declare_table(model, builder, "weight", vocabulary_matrix(builder));
 }
 
 static LinearSpec conv1d(const char *name, int64_t inputs, int64_t outputs, double deviation) {

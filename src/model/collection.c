@@ -36,26 +36,35 @@ Collection collection_create(const ParameterStore *store, int64_t files) {
     return collection;
 }
 
-// Of each element, exactly one rank answers.
-static Answer answer_request(const ParameterStore *store, Request request) {
-    const Parameter *parameter = store->parameters[request.parameter];
-    if (parameter->tied && !group_is_first(store->grid->pipeline))
-        return (Answer){0};
-    Stream *stream = device_stream(store->device);
+static void add_slab(Answer *answer, const Parameter *slab, Request request, Stream *stream) {
     ElementRuns runs = {0};
-    placement_select(
-        &parameter->placement,
-        (Selection){request.elements, parameter_shard(parameter), .skips_copies = true}, &runs);
-    Answer answer = {
-        {runs.count, runs.elements}, runs.items, alloc_resize(NULL, runs.elements, sizeof(float))};
-    for (int64_t i = 0, done = 0; i < runs.count;) {
+    placement_select(&slab->placement,
+                     (Selection){request.elements, parameter_shard(slab), .skips_copies = true},
+                     &runs);
+    if (runs.count == 0)
+        return;
+    answer->runs = alloc_resize(answer->runs, answer->sizes.runs + runs.count, sizeof *runs.items);
+    answer->values =
+        alloc_resize(answer->values, answer->sizes.elements + runs.elements, sizeof(float));
+    memcpy(answer->runs + answer->sizes.runs, runs.items, runs.count * sizeof *runs.items);
+    answer->sizes.runs += runs.count;
+    for (int64_t i = 0; i < runs.count;) {
         Span local;
         i += runs_stretch(&runs, i, &local);
-        op_download(stream, (DownloadArgs){answer.values + done,
-                                           parameter_range(parameter, (Copy)request.copy, local)});
-        done += local.count;
+        op_download(stream, (DownloadArgs){answer->values + answer->sizes.elements,
+                                           parameter_range(slab, (Copy)request.copy, local)});
+        answer->sizes.elements += local.count;
     }
-    answer.sizes.failed = !stream_wait(stream, &(Error){0});
+    answer->sizes.failed |= !stream_wait(stream, &(Error){0});
+    free(runs.items);
+}
+
+// Of each element, exactly one rank answers.
+static Answer answer_request(const ParameterStore *store, Request request) {
+    Answer answer = {0};
+    for (const Parameter *slab = store->parameters[request.parameter]; slab; slab = slab->next_slab)
+        if (!slab->tied || group_is_first(store->grid->pipeline))
+            add_slab(&answer, slab, request, device_stream(store->device));
     return answer;
 }
 

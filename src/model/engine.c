@@ -45,7 +45,7 @@ static int64_t needed_bytes(const Engine *engine) {
 typedef struct {
     const ModelSource *source;
     const EngineWork *work;
-    Span blocks;
+    ModelShare share;
     int64_t own_budget;
 } Rehearsal;
 
@@ -54,7 +54,7 @@ static bool rehearse(Engine *engine, const Rehearsal *rehearsal, Way way, Error 
     model_free(engine->model);
     device_forget(engine->device);
     engine->recomputes = way.recompute;
-    engine->model = model_create(rehearsal->source, engine->exchange, rehearsal->blocks,
+    engine->model = model_create(rehearsal->source, engine->exchange, rehearsal->share,
                                  way.bf16 ? TYPE_BF16 : TYPE_F32, work->trains, error);
     if (!mesh_agree(engine->mesh, engine->model != NULL, error))
         return false;
@@ -123,9 +123,10 @@ bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Se
         return false;
     engine->stream = device_stream(engine->device);
     engine->exchange = exchange_create(mesh, engine->device);
-    Rehearsal rehearsal = {source, &work,
-                           layout_blocks(settings, &source->config, mesh->grid.pipeline),
-                           find_budget(engine, settings)};
+    Rehearsal rehearsal = {
+        source, &work,
+        layout_share(settings, &source->config, &mesh->grid, work.trains && !source->has_adapter),
+        find_budget(engine, settings)};
     bool faster = mesh_all(mesh, device_has_bf16(engine->device));
     const Way ways[] = {{faster, false}, {faster, true}, {!faster, false}, {!faster, true}};
     Way smallest = ways[0];

@@ -132,17 +132,16 @@ bool layout_arrange(Mesh *mesh, const Settings *settings, const ModelConfig *con
     return check_stages(settings, layout.pipeline, config, error);
 }
 
-// The head's products, counted in blocks.
-static double head_cost(const ModelConfig *config) {
-    const ExpertsConfig *experts = &config->experts;
-    int64_t width = experts->count > 0 ? experts->top * experts->width + experts->shared_width
-                                       : config->mlp_width;
-    return (double)config->vocabulary /
-           (double)(2 * (config->heads + config->kv_heads) * config->head_size +
+// A block's weights, roughly, over the hidden size, with so many of its experts.
+static double block_size(const ModelConfig *config, int64_t experts) {
+    int64_t width = config->experts.count > 0
+                        ? experts * config->experts.width + config->experts.shared_width
+                        : config->mlp_width;
+    return (double)(2 * (config->heads + config->kv_heads) * config->head_size +
                     (config->family == FAMILY_GPT2 ? 2 : 3) * width);
 }
 
-Span layout_blocks(const Settings *settings, const ModelConfig *config, Group stages) {
+static Span stage_blocks(const Settings *settings, const ModelConfig *config, Group stages) {
     if (stages.size == 1)
         return (Span){0, config->layers};
     if (settings->pipeline_layers.count > 0) {
@@ -151,7 +150,7 @@ Span layout_blocks(const Settings *settings, const ModelConfig *config, Group st
             blocks = (Span){span_end(blocks), given_layers(settings, stage)};
         return blocks;
     }
-    double head = head_cost(config);
+    double head = (double)config->vocabulary / block_size(config, config->experts.top);
     int64_t last = size_max(llround(((double)config->layers + head) / stages.size - head), 1);
     if (group_is_last(stages))
         return (Span){config->layers - last, last};
@@ -159,6 +158,29 @@ Span layout_blocks(const Settings *settings, const ModelConfig *config, Group st
     Span mirrored =
         span_share(config->layers - last, stages.size - 1, stages.size - 2 - stages.index);
     return (Span){config->layers - last - span_end(mirrored), mirrored.count};
+}
+
+// Slabs cost a second pass over the head's logits, so a table is cut only where the whole would
+// take more than a tenth of what ZeRO leaves a rank. The figures are bytes a parameter in bf16.
+static int count_slabs(const ModelConfig *config, Layout layout, bool trains_all) {
+    double window =
+        (trains_all && layout.zero_stage >= 2 ? 4 : 0) + (layout.zero_stage == 3 ? 2 : 0);
+    double kept = !trains_all              ? 2.0 / layout.data
+                  : layout.zero_stage == 3 ? 18.0 / layout.data
+                                           : 2 + 16.0 / layout.data;
+    double table = (double)config->vocabulary;
+    double block = block_size(config, config->experts.count);
+    if (layout.data == 1 ||
+        table * window <= 0.1 * kept * (table + block * (double)config->layers / layout.pipeline))
+        return 1;
+    return (int)size_min(size_min((int64_t)ceil(2 * table / block), MOST_SLABS),
+                         config->vocabulary / layout.tensor);
+}
+
+ModelShare layout_share(const Settings *settings, const ModelConfig *config, const Grid *grid,
+                        bool trains_all) {
+    return (ModelShare){stage_blocks(settings, config, grid->pipeline),
+                        count_slabs(config, grid->layout, trains_all)};
 }
 
 void layout_describe(const Mesh *mesh, const Settings *settings, const ModelConfig *config) {
@@ -178,7 +200,7 @@ void layout_describe(const Mesh *mesh, const Settings *settings, const ModelConf
     for (Group stages = {.size = layout.pipeline}; stages.size > 1 && stages.index < stages.size;
          stages.index++)
         text_printf(&more, "%s%" PRId64, stages.index ? "+" : ", layers ",
-                    layout_blocks(settings, config, stages).count);
+                    stage_blocks(settings, config, stages).count);
     console_print(
         "layout   %d ranks on %d node%s: data %d x tensor %d x pipeline %d, ZeRO %d%s; %s",
         mesh->ranks, nodes, nodes > 1 ? "s" : "", layout.data, layout.tensor, layout.pipeline,

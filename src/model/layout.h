@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/settings.h"
-#include "formats/model_config.h"
-#include "mesh/mesh.h"
+#include "model/model.h"
 
 // Sets the mesh's grid, or refuses. It needs no other rank.
 bool layout_arrange(Mesh *mesh, const Settings *settings, const ModelConfig *config, Error *error);
-// The blocks of a pipeline stage, in a layout that was accepted.
-Span layout_blocks(const Settings *settings, const ModelConfig *config, Group stages);
+// In a layout that was accepted.
+ModelShare layout_share(const Settings *settings, const ModelConfig *config, const Grid *grid,
+                        bool trains_all);
 void layout_describe(const Mesh *mesh, const Settings *settings, const ModelConfig *config);

@@ -3,15 +3,19 @@
 
 #include "base/alloc.h"
 
-Model *model_create(const ModelSource *source, Exchange *exchange, Span blocks, NumberType type,
-                    bool trains, Error *error) {
+Model *model_create(const ModelSource *source, Exchange *exchange, ModelShare share,
+                    NumberType type, bool trains, Error *error) {
     Model *model = alloc_zeroed(1, sizeof *model);
-    *model = (Model){.source = source,
-                     .config = &source->config,
-                     .type = type,
-                     .branch_count = BLOCK_LAYERS * source->config.layers,
-                     .stage = {BLOCK_LAYERS * blocks.first, BLOCK_LAYERS * blocks.count}};
-    store_create(&model->store, exchange, (int)model->branch_count + 2);
+    *model =
+        (Model){.source = source,
+                .config = &source->config,
+                .type = type,
+                .branch_count = BLOCK_LAYERS * source->config.layers,
+                .slabs = share.slabs,
+                .first_branch_unit = RESIDENT_UNIT + 1 + share.slabs,
+                .stage = {BLOCK_LAYERS * share.blocks.first, BLOCK_LAYERS * share.blocks.count}};
+    store_create(&model->store, exchange,
+                 model->first_branch_unit + (int)model->branch_count + share.slabs);
     model->branches = alloc_zeroed(model->branch_count, sizeof *model->branches);
     Builder builder = {&model->store, source, model->config, type, trains};
     architecture_declare(model, &builder);
@@ -81,7 +85,7 @@ static Tensor take_all_tokens(const Model *model, const Pass *pass) {
 }
 
 static int unit_of(const Model *model, int64_t branch) {
-    return span_has(model->stage, branch) ? FIRST_BRANCH_UNIT + (int)branch : NO_UNIT;
+    return span_has(model->stage, branch) ? model->first_branch_unit + (int)branch : NO_UNIT;
 }
 
 // A layer's input: all tokens, each normed by the rank that has it.
@@ -126,50 +130,16 @@ static void branch_backward(const Model *model, const Pass *pass, const Tape *ta
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }
 
-static void embed(Model *model, const Pass *pass, Tensor hidden) {
-    Group tensor = pass->grid->tensor;
-    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    store_acquire(&model->store, EMBEDDING_UNIT);
-    store_prefetch(&model->store, FIRST_BRANCH_UNIT);
-    Tensor found = tensor.size > 1 ? take_all_tokens(model, pass) : hidden;
-    op_gather_rows(pass->stream,
-                   (GatherRowsArgs){found, parameter_value(model->embedding), pass->ids,
-                                    .first_index = model->vocabulary.first});
-    if (tensor.size > 1)
-        exchange_reduce(pass->exchange, (Reduction){tensor, found, hidden});
-    if (model->position_embedding)
-        op_gather_rows(pass->stream,
-                       (GatherRowsArgs){hidden, parameter_value(model->position_embedding),
-                                        group_part(tensor, pass->positions), .accumulate = true});
-    store_release(&model->store, EMBEDDING_UNIT);
-    device_rewind(pass->device, MEMORY_SCRATCH, mark);
-}
-
-static void embed_backward(Model *model, const Pass *pass, Tensor d_hidden) {
-    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    store_open_gradients(&model->store, EMBEDDING_UNIT);
-    op_scatter_rows(pass->stream,
-                    (ScatterRowsArgs){parameter_gradient(model->embedding),
-                                      pass_all_tokens(pass, TYPE_F32, d_hidden), pass->ids,
-                                      (int32_t)model->config->pad_token, model->vocabulary.first});
-    if (model->position_embedding)
-        op_scatter_rows(pass->stream,
-                        (ScatterRowsArgs){parameter_gradient(model->position_embedding), d_hidden,
-                                          group_part(pass->grid->tensor, pass->positions), -1});
-    store_close_gradients(&model->store, EMBEDDING_UNIT, pass->is_final);
-    device_rewind(pass->device, MEMORY_SCRATCH, mark);
-}
-
 Tensor model_forward(Model *model, const Pass *pass, Tape *tape, Tensor hidden) {
     if (group_is_first(pass->grid->pipeline))
-        embed(model, pass, hidden);
+        embedding_forward(model, pass, hidden);
     for (int64_t i = model->stage.first; i < span_end(model->stage); i++) {
         bool keeps =
             pass->keeping == KEEP_ALL || (pass->keeping == KEEP_INPUTS && i % BLOCK_LAYERS == 0);
         Tensor next = keeps ? model_take_stream(model, pass) : hidden;
         store_acquire(&model->store, unit_of(model, i));
-        store_prefetch(&model->store,
-                       i + 1 == model->branch_count ? model->head_unit : unit_of(model, i + 1));
+        store_prefetch(&model->store, i + 1 == model->branch_count ? model->head.first_unit
+                                                                   : unit_of(model, i + 1));
         branch_forward(model, pass, tape, i, hidden, next);
         store_release(&model->store, unit_of(model, i));
         hidden = next;
@@ -219,6 +189,7 @@ static void block_backward(Model *model, const Pass *pass, Tape *tape, int64_t f
 void model_backward(Model *model, const Pass *pass, Tape *tape, Tensor d_hidden) {
     for (int64_t end = span_end(model->stage); end > model->stage.first; end -= BLOCK_LAYERS)
         block_backward(model, pass, tape, end - BLOCK_LAYERS, d_hidden);
-    if (group_is_first(pass->grid->pipeline) && model->embedding->trains)
-        embed_backward(model, pass, d_hidden);
+    if (group_is_first(pass->grid->pipeline) && model->embedding.first->trains)
+        embedding_backward(model, pass, d_hidden);
+    store_close_gradients(&model->store, RESIDENT_UNIT, pass->is_final);
 }

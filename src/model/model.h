@@ -6,7 +6,27 @@
 
 #include "model/layer.h"
 
-enum { BLOCK_LAYERS = 2, EMBEDDING_UNIT = 0, FIRST_BRANCH_UNIT = 1 };
+enum { BLOCK_LAYERS = 2, MOST_SLABS = 64 };
+
+// The embedding or the head. This rank's words lie in slabs, a unit each.
+typedef struct {
+    Parameter *first;
+    int first_unit;
+} Table;
+
+typedef struct {
+    const Parameter *weights;
+    int unit;
+    Span words;
+} Slab;
+
+Slab table_slab(Table table, int index);
+
+// This rank's part of a model.
+typedef struct {
+    Span blocks;
+    int slabs;
+} ModelShare;
 
 typedef struct {
     Norm norm;
@@ -18,12 +38,13 @@ typedef struct {
     const ModelConfig *config;
     NumberType type; // of the products
     ParameterStore store;
-    Parameter *embedding, *position_embedding, *head; // a tied head is the embedding
+    Table embedding, head; // a tied head is the embedding
+    int slabs;
+    Parameter *position_embedding;
     Norm head_norm;
-    int head_unit;
-    Span vocabulary;  // this rank's
     Branch *branches; // BLOCK_LAYERS a block
     int64_t branch_count;
+    int first_branch_unit;
     Span stage; // the branches that this rank runs
     Tensor rotary;
     int64_t sparse_layers;
@@ -31,8 +52,8 @@ typedef struct {
 } Model;
 
 // Declares the layers and parameters; takes no device memory. The source must outlive the model.
-Model *model_create(const ModelSource *source, Exchange *exchange, Span blocks, NumberType type,
-                    bool trains, Error *error);
+Model *model_create(const ModelSource *source, Exchange *exchange, ModelShare share,
+                    NumberType type, bool trains, Error *error);
 // Takes the parameters' memory, and tables for samples of up to `positions` tokens.
 void model_lay_out(Model *model, Device *device, int64_t positions);
 void model_free(Model *model);
@@ -69,6 +90,9 @@ void head_loss(Model *model, const Pass *pass, HeadLoss loss);
 // In a single process: f32 [rows, vocabulary] in scratch memory, for a few rows of the stream.
 Tensor head_logits(Model *model, const Pass *pass, Tensor hidden);
 
+// On the first stage. The first sets `hidden`.
+void embedding_forward(Model *model, const Pass *pass, Tensor hidden);
+void embedding_backward(Model *model, const Pass *pass, Tensor d_hidden);
 // The unit that the backward pass takes up first, of the branches before `end`.
 int model_first_backward_unit(const Model *model, const Pass *pass, int64_t end);
 // Fills model->rotary.

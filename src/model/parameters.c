@@ -45,7 +45,7 @@ static void place(ParameterStore *store, Unit *unit, Parameter *parameter) {
     Bucket *bucket = find_bucket(store, unit,
                                  (Bucket){parameter->type, parameter->trains,
                                           parameter->trains && parameter->decays, parameter->routed,
-                                          parameter->tied});
+                                          unit == &store->units[RESIDENT_UNIT], parameter->tied});
     INVARIANT(!parameter->joined || store->parameters[store->count - 1]->bucket == bucket);
     parameter->unit = unit;
     parameter->bucket = bucket;
@@ -67,6 +67,15 @@ Parameter *store_add(ParameterStore *store, int unit, Parameter parameter) {
     return added;
 }
 
+Parameter *store_add_slab(ParameterStore *store, int unit, Parameter *previous, Cut cut) {
+    Parameter *slab = alloc_zeroed(1, sizeof *slab);
+    *slab = *previous;
+    slab->placement.cut = cut;
+    if (!slab->elsewhere)
+        place(store, &store->units[unit], slab);
+    return previous->next_slab = slab;
+}
+
 int64_t store_count(const ParameterStore *store, const char *kind, bool trained_only) {
     int64_t total = 0;
     for (int64_t i = 0; i < store->count; i++)
@@ -79,7 +88,10 @@ int64_t store_count(const ParameterStore *store, const char *kind, bool trained_
 void store_free(ParameterStore *store) {
     for (int64_t i = 0; i < store->count; i++) {
         free(store->parameters[i]->name);
-        free(store->parameters[i]);
+        for (Parameter *slab = store->parameters[i], *next = NULL; slab; slab = next) {
+            next = slab->next_slab;
+            free(slab);
+        }
     }
     for (int64_t i = 0; i < store->bucket_count; i++) {
         free(store->buckets[i]->repeats);

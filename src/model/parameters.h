@@ -1,6 +1,6 @@
-// The parameter store. Parameters lie in flat buckets, a few for each unit (the embedding, a branch
-// of a block, the head). Every rank declares all parameters, and holds what its place in the grid
-// gives it. Layers reach them only through sharding.h.
+// The parameter store. Parameters lie in flat buckets, a few for each unit (a branch of a block,
+// or a slab of the embedding or the head). Every rank declares all parameters, and holds what its
+// place in the grid gives it. Layers reach them only through sharding.h.
 #pragma once
 
 #include "formats/safetensors.h"
@@ -14,7 +14,8 @@ typedef struct {
     NumberType type; // of the value; all other copies are f32
     bool trains, decays;
     bool routed; // holds routed experts, which fewer ranks have in common
-    bool tied;   // the first and the last stage of a pipeline both have it
+    bool resident;
+    bool tied; // the first and the last stage of a pipeline both have it
     int64_t count;
     Slice *repeats; // the spans that several tensor ranks hold, in order
     int64_t repeat_count, repeat_capacity;
@@ -28,7 +29,8 @@ typedef struct {
     Tensor values, gradients; // [1, count], for the layers; where sharded, only while in use
 } Bucket;
 
-enum { MOST_BUCKETS = 12 };
+// The resident unit holds small things that are never sharded beyond ZeRO stage 1.
+enum { RESIDENT_UNIT = 0, MOST_BUCKETS = 12 };
 
 typedef struct {
     Bucket *buckets[MOST_BUCKETS];
@@ -46,7 +48,9 @@ typedef struct {
     int64_t zero_row; // from 1; 0 for none
 } Start;
 
-typedef struct {
+typedef struct Parameter Parameter;
+
+struct Parameter {
     char *name;  // as transformers or PEFT has it
     Shape shape; // as it is stored
     NumberType type;
@@ -59,7 +63,8 @@ typedef struct {
     const Unit *unit;
     Bucket *bucket;
     int64_t first;
-} Parameter;
+    Parameter *next_slab; // where a rank's share lies in several units
+};
 
 // Room for two units at a time, one at each end: one in use, and one on its way.
 typedef struct {
@@ -91,6 +96,8 @@ typedef struct {
 void store_create(ParameterStore *store, Exchange *exchange, int units);
 // Takes over the name, and sets the bucket and the place in it.
 Parameter *store_add(ParameterStore *store, int unit, Parameter parameter);
+// Another part of the same tensor, which only the slab before it leads to.
+Parameter *store_add_slab(ParameterStore *store, int unit, Parameter *previous, Cut cut);
 // Of the whole model: of one kind, or of all with NULL.
 int64_t store_count(const ParameterStore *store, const char *kind, bool trained_only);
 void store_free(ParameterStore *store);

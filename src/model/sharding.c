@@ -22,10 +22,9 @@ static Tensor owned_part(const Bucket *bucket, Tensor whole) {
 
 static void lay_out_bucket(Bucket *bucket, const Grid *grid, Device *device) {
     bucket->replicas = bucket->routed ? grid->expert_data : grid->data;
-    bucket->zero_stage =
-        bucket->replicas.size > 1 && (bucket->trains || grid->layout.zero_stage == 3)
-            ? grid->layout.zero_stage
-            : 0;
+    int stage =
+        bucket->resident ? (int)size_min(grid->layout.zero_stage, 1) : grid->layout.zero_stage;
+    bucket->zero_stage = bucket->replicas.size > 1 && (bucket->trains || stage == 3) ? stage : 0;
     bucket->count = size_round_up(bucket->count, PARAMETER_ALIGNMENT * bucket->replicas.size);
     bucket->shard = group_share(bucket->replicas, bucket->count);
     bucket->owned = bucket->zero_stage > 0 ? bucket->shard : (Span){0, bucket->count};

@@ -11,7 +11,7 @@ enum { BLOCK = 1 << 20 }; // elements
 const StoredTensor *weights_find(const Model *model, const TensorFiles *files,
                                  const Parameter *parameter) {
     const StoredTensor *found = source_find_tensor(files, parameter->name);
-    if (!found && parameter == model->head) // either name may stand for a tied pair
+    if (!found && parameter == model->head.first) // either name may stand for a tied pair
         found = tensor_files_find(files, "lm_head.weight");
     return found;
 }
@@ -165,8 +165,8 @@ static Span file_extent(const ElementRuns *runs) {
 }
 
 // The owned elements: from `stored`, or at random if that is NULL.
-static bool fill(const Parameter *parameter, Copy copy, const StoredTensor *stored, uint64_t seed,
-                 Stream *stream, Error *error) {
+static bool fill_slab(const Parameter *parameter, Copy copy, const StoredTensor *stored,
+                      uint64_t seed, Stream *stream, Error *error) {
     int64_t total = shape_count(parameter->shape);
     Span owned = parameter_owned(parameter);
     if (owned.count == 0)
@@ -191,6 +191,13 @@ static bool fill(const Parameter *parameter, Copy copy, const StoredTensor *stor
         op_add(stream, (AddArgs){.out = parameter_range(parameter, COPY_VALUE, owned),
                                  .x = parameter_range(parameter, COPY_MASTER, owned)});
     return ok;
+}
+
+static bool fill(const Parameter *parameter, Copy copy, const StoredTensor *stored, uint64_t seed,
+                 Stream *stream, Error *error) {
+    while (parameter && fill_slab(parameter, copy, stored, seed, stream, error))
+        parameter = parameter->next_slab;
+    return !parameter;
 }
 
 // Ranks take their time over the files, each as much as its share and its disk ask.

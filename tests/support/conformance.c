@@ -383,7 +383,7 @@ static void make_cross_entropy(Case *test) {
     args.losses = dense(test, TYPE_F32, rows, 1);
     args.d_logits = perhaps(test, like_any(test, logits));
     if (flip(test)) {
-        args.summaries = dense(test, TYPE_F32, 3, 2 * rows);
+        args.summaries = strided(test, TYPE_F32, 3, 2 * rows);
         args.first_class = logits.cols / 2;
         add(test, (Op){OP_SUMMARISE_LOGITS,
                        .summarise_logits = {tensor_rows(args.summaries, 1, 1), logits, args.targets,

@@ -67,7 +67,8 @@ void expect_one_message(Run run, int status, const char *phrase) {
 
 #define DECODER                                                                                    \
     "\"vocab_size\": 263, \"hidden_size\": 24, \"num_hidden_layers\": 3, \"head_dim\": 8, "        \
-    "\"intermediate_size\": 29, \"num_attention_heads\": 4, \"initializer_range\": 0.2, "
+    "\"num_attention_heads\": 4, \"initializer_range\": 0.2, "
+#define NARROW "\"intermediate_size\": 29, "
 #define EXPERTS "\"num_experts\": 8, \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 7, "
 #define HYBRID                                                                                     \
     "\"layer_types\": [\"linear_attention\", \"full_attention\", \"linear_attention\"], "          \
@@ -78,16 +79,19 @@ const char *divisible_model(const char *name) {
     static const char *const configs[][2] = {
         {"gpt2", "\"vocab_size\": 263, \"n_embd\": 20, \"n_head\": 4, \"n_layer\": 3, "
                  "\"n_inner\": 37, \"initializer_range\": 0.2"},
-        {"llama", DECODER "\"num_key_value_heads\": 1, \"attention_bias\": true, "
-                          "\"mlp_bias\": true, \"pad_token_id\": 140"},
-        {"qwen2", DECODER "\"num_key_value_heads\": 2, \"tie_word_embeddings\": true"},
-        {"qwen3", DECODER "\"num_key_value_heads\": 2"},
-        {"qwen3_moe", DECODER EXPERTS "\"num_key_value_heads\": 4, \"mlp_only_layers\": [1]"},
-        {"qwen3_5", DECODER HYBRID "\"num_key_value_heads\": 1, \"linear_num_key_heads\": 1, "
-                                   "\"tie_word_embeddings\": true"},
-        {"qwen3_5_moe", DECODER HYBRID EXPERTS "\"num_key_value_heads\": 2, "
-                                               "\"linear_num_key_heads\": 2, "
-                                               "\"shared_expert_intermediate_size\": 9"},
+        {"llama", DECODER NARROW "\"num_key_value_heads\": 1, \"attention_bias\": true, "
+                                 "\"mlp_bias\": true, \"pad_token_id\": 140"},
+        {"qwen2", DECODER NARROW "\"num_key_value_heads\": 2, \"tie_word_embeddings\": true"},
+        // Wide enough that ZeRO leaves its vocabulary in one slab.
+        {"qwen3", DECODER "\"intermediate_size\": 301, \"num_key_value_heads\": 2"},
+        {"qwen3_moe",
+         DECODER NARROW EXPERTS "\"num_key_value_heads\": 4, \"mlp_only_layers\": [1]"},
+        {"qwen3_5",
+         DECODER NARROW HYBRID "\"num_key_value_heads\": 1, \"linear_num_key_heads\": 1, "
+                               "\"tie_word_embeddings\": true"},
+        {"qwen3_5_moe", DECODER NARROW HYBRID EXPERTS "\"num_key_value_heads\": 2, "
+                                                      "\"linear_num_key_heads\": 2, "
+                                                      "\"shared_expert_intermediate_size\": 9"},
     };
     int i = 0;
     while (i + 1 < COUNT_OF(configs) && strcmp(configs[i][0], name) != 0)

@@ -1,0 +1,56 @@
+// Looks tokens up. Each slab of each tensor rank gives the rows of its own words, and they are
+// summed.
+#include "model/model.h"
+
+Slab table_slab(Table table, int index) {
+    const Parameter *weights = table.first;
+    for (int i = 0; i < index; i++)
+        weights = weights->next_slab;
+    return (Slab){weights, table.first_unit + index, weights->placement.cut.slices[0].span};
+}
+
+void embedding_forward(Model *model, const Pass *pass, Tensor hidden) {
+    ParameterStore *store = &model->store;
+    Group tensor = pass->grid->tensor;
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    Tensor found = tensor.size > 1 ? device_take(pass->device, MEMORY_SCRATCH, TYPE_F32,
+                                                 pass->shape.tokens, hidden.cols)
+                                   : hidden;
+    for (int i = 0; i < model->slabs; i++) {
+        Slab slab = table_slab(model->embedding, i);
+        store_acquire(store, slab.unit);
+        store_prefetch(store, slab.unit + 1); // the first branch follows the last slab
+        op_gather_rows(pass->stream, (GatherRowsArgs){found, parameter_value(slab.weights),
+                                                      pass->ids, i > 0, slab.words.first});
+        store_release(store, slab.unit);
+    }
+    if (tensor.size > 1)
+        exchange_reduce(pass->exchange, (Reduction){tensor, found, hidden});
+    store_acquire(store, RESIDENT_UNIT);
+    if (model->position_embedding)
+        op_gather_rows(pass->stream,
+                       (GatherRowsArgs){hidden, parameter_value(model->position_embedding),
+                                        group_part(tensor, pass->positions), .accumulate = true});
+    store_release(store, RESIDENT_UNIT);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+}
+
+void embedding_backward(Model *model, const Pass *pass, Tensor d_hidden) {
+    ParameterStore *store = &model->store;
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    Tensor d_all = pass_all_tokens(pass, TYPE_F32, d_hidden);
+    for (int i = 0; i < model->slabs; i++) {
+        Slab slab = table_slab(model->embedding, i);
+        store_open_gradients(store, slab.unit);
+        op_scatter_rows(pass->stream,
+                        (ScatterRowsArgs){parameter_gradient(slab.weights), d_all, pass->ids,
+                                          (int32_t)model->config->pad_token, slab.words.first});
+        store_close_gradients(store, slab.unit, pass->is_final);
+    }
+    store_open_gradients(store, RESIDENT_UNIT); // the backward pass's end closes it
+    if (model->position_embedding)
+        op_scatter_rows(pass->stream,
+                        (ScatterRowsArgs){parameter_gradient(model->position_embedding), d_hidden,
+                                          group_part(pass->grid->tensor, pass->positions), -1});
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+}

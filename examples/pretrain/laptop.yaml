@@ -1,4 +1,4 @@
-# A small GPT that learns bytes from this manual in about a minute. Give it your own text or FASTA
+# A small GPT that learns bytes from this manual in under a minute. Give it your own text or FASTA
 # with --dataset_name. On two ranks:
 #   mpirun -n 2 firn train examples/pretrain/laptop.yaml
 objective: pretrain

@@ -119,7 +119,7 @@ int main(int count, char **arguments) {
     int threads = count > 2 ? (int)size_max(strtol(arguments[2], NULL, 10), 1) : 2;
     for (int64_t i = 0; i <= COUNT_OF(products); i++) {
         Error error;
-        Device *device = device_open("cpu", threads, &error);
+        Device *device = device_open((DeviceRequest){"cpu", threads}, &error);
         if (!device) {
             console_print("%s", error.message);
             return error.kind;

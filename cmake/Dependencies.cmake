@@ -26,7 +26,8 @@ firn_require(firn_dependencies zstd.h zstd)
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
-target_link_libraries(firn_dependencies INTERFACE OpenMP::OpenMP_C Threads::Threads m)
+target_link_libraries(firn_dependencies INTERFACE OpenMP::OpenMP_C Threads::Threads m
+  ${CMAKE_DL_LIBS})
 
 if(FIRN_MPI STREQUAL "AUTO")
   find_package(MPI COMPONENTS C)

@@ -42,6 +42,19 @@ bool settings_pretrains(const Settings *settings) {
     return strcmp(settings->objective, "pretrain") == 0;
 }
 
+char *settings_cache_folder(const Settings *settings) {
+    static const char *const places[][2] = {
+        {"FIRN_CACHE", ""}, {"XDG_CACHE_HOME", "/firn"}, {"HOME", "/.cache/firn"}};
+    if (settings->cache_dir)
+        return alloc_string(settings->cache_dir);
+    for (int i = 0; i < COUNT_OF(places); i++) {
+        const char *value = getenv(places[i][0]);
+        if (value && *value)
+            return alloc_format("%s%s", value, places[i][1]);
+    }
+    return NULL;
+}
+
 int settings_threads(const Settings *settings) {
     return settings->threads > 0 ? (int)settings->threads : omp_get_max_threads();
 }

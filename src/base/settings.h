@@ -10,6 +10,7 @@ typedef enum {
     COMMAND_DATA = 1 << 1,
     COMMAND_EVAL = 1 << 2,
     COMMAND_GENERATE = 1 << 3,
+    COMMAND_SELFTEST = 1 << 4,
 } CommandId;
 
 typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
@@ -50,7 +51,7 @@ typedef struct {
     char *output_dir, *device, *logging_strategy, *eval_strategy, *save_strategy, *save_dtype;
     double logging_steps, eval_steps, save_steps;
     double save_interval, max_time; // seconds; 0 is never
-    int64_t save_total_limit, max_shard_size, threads;
+    int64_t save_total_limit, max_shard_size, threads, cases;
     int64_t max_memory; // bytes; 0 is all that the device has
     Switch bf16, gradient_checkpointing;
 
@@ -76,6 +77,8 @@ bool settings_parse(Settings *settings, int count, char *const *arguments, Error
 bool settings_set(Settings *settings, const char *key, const char *value, Error *error);
 bool settings_given(const Settings *settings, const char *key);
 bool settings_pretrains(const Settings *settings);
+// Where tokens and compiled kernels are kept; NULL if there is no such place. The caller frees it.
+char *settings_cache_folder(const Settings *settings);
 // The threads to use: the setting, else OpenMP's default.
 int settings_threads(const Settings *settings);
 // The settings that `command` uses, in a form that settings_parse reads back from a file.

@@ -12,6 +12,7 @@ enum {
     DATA = COMMAND_DATA,
     EVAL = COMMAND_EVAL,
     GENERATE = COMMAND_GENERATE,
+    SELFTEST = COMMAND_SELFTEST,
     READERS = TRAIN | DATA | EVAL,
     RUNNERS = TRAIN | EVAL | GENERATE,
     ALL = TRAIN | DATA | EVAL | GENERATE,
@@ -58,8 +59,9 @@ const Setting settings_table[] = {
      "Count and skip records that can't be read, instead of refusing the file."},
     {FIELD(max_lost_labels, NUMBER), READERS, "0.5",
      "Refuse data that loses a larger share of its label tokens to max_length.", .high = 1},
-    {FIELD(cache_dir, STRING), READERS, NULL,
-     "Where tokenised data is kept; else $FIRN_CACHE, $XDG_CACHE_HOME/firn or ~/.cache/firn."},
+    {FIELD(cache_dir, STRING), ALL | SELFTEST, NULL,
+     "Where tokenised data and GPU kernels are kept; else $FIRN_CACHE, $XDG_CACHE_HOME/firn or "
+     "~/.cache/firn."},
     {FIELD(dump, BOOL), DATA, "false", "Print each sample's input_ids and labels as a JSON line."},
     {FIELD(show_samples, INTEGER), DATA, "3", "Samples to show with their trained tokens marked.",
      .high = 1e6},
@@ -151,13 +153,17 @@ const Setting settings_table[] = {
      "Save and exit with 75 before this much time has passed: 90 (seconds), 45m, 1h30m, "
      "38:00:00 or 1-14:00:00."},
 
-    {FIELD(device, STRING), RUNNERS, "auto", "Where to compute; reference is slow, for checking.",
-     .choices = "auto cpu reference", .group = "Machine"},
+    {FIELD(device, STRING), RUNNERS | SELFTEST, "auto",
+     "Where to compute. auto takes a GPU if there is one; reference is slow, for checking.",
+     .choices = "auto cpu opencl cuda hip reference", .group = "Machine"},
     {FIELD(bf16, SWITCH), RUNNERS, "auto",
      "Multiply in bfloat16; auto does where that is faster or needed to fit.", .fixed = true},
     {FIELD(gradient_checkpointing, SWITCH), TRAIN, "auto",
      "Recompute activations instead of keeping them; auto does where it is needed to fit."},
-    {FIELD(threads, INTEGER), ALL, "0",
+    {FIELD(cases, INTEGER), SELFTEST, "18",
+     "Random cases for each operation; below 6, only small ones, and no timing.", .low = 1,
+     .high = 1e6},
+    {FIELD(threads, INTEGER), ALL | SELFTEST, "0",
      "CPU threads of a rank; 0 is OMP_NUM_THREADS or its share of the cores.", .high = 4096},
     {FIELD(max_memory, BYTES), RUNNERS, "0",
      "A cap on a rank's tensor memory, such as 12GiB; 0 for none."},
@@ -195,7 +201,8 @@ const Setting settings_table[] = {
     {FIELD(top_p, NUMBER), GENERATE, "1", "Sample among the likeliest tokens that sum to this.",
      .high = 1},
 
-    {FIELD(json, BOOL), ALL, "false", "Print the result as one JSON object.", .group = "Output"},
+    {FIELD(json, BOOL), ALL | SELFTEST, "false", "Print the result as one JSON object.",
+     .group = "Output"},
     {0},
 };
 

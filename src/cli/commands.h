@@ -8,6 +8,7 @@ bool command_train(Settings *settings, Mesh *mesh, Error *error);
 bool command_data(Settings *settings, Mesh *mesh, Error *error);
 bool command_eval(Settings *settings, Mesh *mesh, Error *error);
 bool command_generate(Settings *settings, Mesh *mesh, Error *error);
+bool command_selftest(Settings *settings, Mesh *mesh, Error *error);
 
 // Prints one line of JSON on stdout and releases the value.
 void command_print_json(json_t *result);

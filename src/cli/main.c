@@ -30,6 +30,8 @@ static const Command commands[] = {
      "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
     {"generate", COMMAND_GENERATE, command_generate, "Answer or continue a prompt.",
      "--model_name_or_path runs/first --prompt 'What is firn?'"},
+    {"selftest", COMMAND_SELFTEST, command_selftest,
+     "Check every operation on a device, and time it.", "--device cuda"},
 };
 
 void command_print_json(json_t *result) {

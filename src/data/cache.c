@@ -63,19 +63,6 @@ static bool find_key(const StringList *paths, const Recipe *recipe, uint64_t *ke
     return ok;
 }
 
-static char *cache_folder(const Settings *settings) {
-    static const char *const places[][2] = {
-        {"FIRN_CACHE", ""}, {"XDG_CACHE_HOME", "/firn"}, {"HOME", "/.cache/firn"}};
-    if (settings->cache_dir)
-        return alloc_string(settings->cache_dir);
-    for (int i = 0; i < COUNT_OF(places); i++) {
-        const char *value = getenv(places[i][0]);
-        if (value && *value)
-            return alloc_format("%s%s", value, places[i][1]);
-    }
-    return NULL;
-}
-
 static bool load(TokenCache *cache, const char *path, uint64_t key) {
     Trailer trailer;
     const MappedFile *file = &cache->file;
@@ -171,7 +158,7 @@ static bool open_for(TokenCache *cache, const StringList *paths, const Recipe *r
     int64_t total_bytes = 0;
     if (!find_key(paths, recipe, &key, &total_bytes, error))
         return false;
-    char *folder = cache_folder(recipe->settings);
+    char *folder = settings_cache_folder(recipe->settings);
     char *path = alloc_format("%s/tokens-%016" PRIx64 ".bin", folder ? folder : "", key);
     bool ok = cache->was_cached = folder && load(cache, path, key);
     bool temporary = !ok && !(folder && folder_create(folder, error) && access(folder, W_OK) == 0);

@@ -3,6 +3,8 @@
 
 #include "device/device.h"
 
+enum { DESCRIPTION_BYTES = 400 };
+
 struct Buffer {
     void *handle; // the back end's; on the host, the address
     int64_t size;
@@ -12,6 +14,7 @@ typedef struct {
     void *state;      // Backend.state
     Tensor workspace; // dense and 64-byte aligned; at least what Kernel.workspace asked for
     Error *error;     // where a kernel reports a failure, which then sticks
+    int stream;
 } KernelContext;
 
 typedef struct {
@@ -23,16 +26,30 @@ typedef struct {
 typedef struct {
     Kernel kernels[OP_KINDS];
     void *state;
-    char description[200];
-    bool has_bf16;
+    char description[DESCRIPTION_BYTES];
+    bool has_bf16, shares_host_memory, can_join;
     int64_t (*free_bytes)(const void *state);
     // Zero-filled and, on the host, resident, so that a later step can't run out of pages.
     bool (*allocate)(void *state, Buffer *buffer, Error *error);
     void (*release)(void *state, Buffer *buffer);
     void (*close)(void *state); // may be NULL
+    // The rest is NULL where operations run at once on the host; device.h says what each does.
+    bool (*wait)(void *state, bool may_block, Error *error); // false if stream 0 is still busy
+    void *(*pin)(void *state, int64_t bytes);
+    void (*unpin)(void *state, void *bytes);
+    const char *(*step_down)(void *state, const Op *op, char description[DESCRIPTION_BYTES]);
+    bool (*join)(void *state, const Peers *peers, Error *error);
+    void (*transfer)(const KernelContext *context, int channel, const Message *messages,
+                     int64_t count);
+    void (*record)(const KernelContext *context, int event);
+    void (*await)(const KernelContext *context, int event);
 } Backend;
 
 // Fills in host memory and the plain scalar version of every kernel.
 void reference_backend_open(Backend *backend);
 // The reference, overridden with tuned kernels.
 bool cpu_backend_open(Backend *backend, int threads, Error *error);
+// With the name `auto`, a machine without a usable GPU leaves backend->state NULL, and is no error.
+bool gpu_backend_open(Backend *backend, DeviceRequest request, Error *error);
+// Wraps a back end for tests, if FIRN_DELAY asks for that.
+bool delay_backend(Backend *backend, Error *error);

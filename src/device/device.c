@@ -3,11 +3,11 @@
 #include "base/alloc.h"
 #include "base/console.h"
 
-enum { TENSOR_ALIGNMENT = 64 };
+enum { TENSOR_ALIGNMENT = 256, MOST_ALONE = 32 };
 
 struct Stream {
     Device *device;
-    Error failure;
+    int index;
     OpTotals totals[OP_KINDS];
     void (*between)(void *context);
     void *between_context;
@@ -15,30 +15,39 @@ struct Stream {
 
 struct Device {
     Backend backend;
-    Stream stream;
-    Buffer buffers[MEMORY_PARTS];
+    Stream streams[STREAMS];
+    Error failure;
+    Peers peers; // zero until joined
+    Buffer buffers[MEMORY_PARTS + MOST_ALONE];
+    int alone;
     int64_t used[MEMORY_PARTS];
     bool committed;
 };
 
-Device *device_open(const char *name, int threads, Error *error) {
-    Device *device = alloc_zeroed(1, sizeof *device);
-    device->stream.device = device;
-    if (strcmp(name, "reference") == 0) {
-        reference_backend_open(&device->backend);
-    } else if (!cpu_backend_open(&device->backend, threads, error)) {
-        free(device);
-        return NULL;
+static bool open_backend(Backend *backend, DeviceRequest request, Error *error) {
+    if (strcmp(request.name, "reference") == 0) {
+        reference_backend_open(backend);
+        return true;
     }
-    return device;
+    if (strcmp(request.name, "cpu") != 0 && !gpu_backend_open(backend, request, error))
+        return false;
+    return backend->state || cpu_backend_open(backend, request.threads, error);
+}
+
+Device *device_open(DeviceRequest request, Error *error) {
+    Device *device = alloc_zeroed(1, sizeof *device);
+    for (int i = 0; i < STREAMS; i++)
+        device->streams[i] = (Stream){device, i};
+    if (open_backend(&device->backend, request, error) && delay_backend(&device->backend, error))
+        return device;
+    device_close(device);
+    return NULL;
 }
 
 void device_close(Device *device) {
     if (!device)
         return;
-    for (int part = 0; part < MEMORY_PARTS; part++)
-        if (device->buffers[part].handle)
-            device->backend.release(device->backend.state, &device->buffers[part]);
+    device_forget(device);
     if (device->backend.close)
         device->backend.close(device->backend.state);
     free(device);
@@ -56,8 +65,21 @@ int64_t device_free_bytes(const Device *device) {
     return device->backend.free_bytes(device->backend.state);
 }
 
+bool device_shares_host_memory(const Device *device) {
+    return device->backend.shares_host_memory;
+}
+
+bool device_compiles_kernels(const Device *device) {
+    return device->backend.step_down != NULL;
+}
+
+const char *device_step_down(Device *device, const Op *op) {
+    Backend *backend = &device->backend;
+    return backend->step_down ? backend->step_down(backend->state, op, backend->description) : NULL;
+}
+
 Stream *device_stream(Device *device) {
-    return &device->stream;
+    return device->streams;
 }
 
 static void require_bytes(Device *device, MemoryPart part, int64_t bytes) {
@@ -82,11 +104,25 @@ void device_rewind(Device *device, MemoryPart part, int64_t mark) {
     device->used[part] = mark;
 }
 
+Tensor device_take_alone(Device *device, NumberType type, int64_t rows, int64_t cols) {
+    INVARIANT(!device->committed && device->alone < MOST_ALONE);
+    Tensor tensor = {&device->buffers[MEMORY_PARTS + device->alone++], 0, type, rows, cols, cols};
+    tensor.buffer->size = tensor_bytes(tensor);
+    return tensor;
+}
+
 void device_forget(Device *device) {
-    INVARIANT(!device->committed);
+    if (device->committed)
+        stream_wait(device->streams, &(Error){0});
+    for (int i = 0; i < COUNT_OF(device->buffers); i++)
+        if (device->buffers[i].handle)
+            device->backend.release(device->backend.state, &device->buffers[i]);
     memset(device->buffers, 0, sizeof device->buffers);
     memset(device->used, 0, sizeof device->used);
-    memset(device->stream.totals, 0, sizeof device->stream.totals);
+    memset(device->streams->totals, 0, sizeof device->streams->totals);
+    device->alone = 0;
+    device->committed = false;
+    device->failure.kind = ERROR_NONE;
 }
 
 const char *memory_part_name(MemoryPart part) {
@@ -113,8 +149,8 @@ int64_t device_total_bytes(const Device *device) {
 bool device_commit(Device *device, Error *error) {
     INVARIANT(!device->committed);
     device->committed = true;
-    memset(device->stream.totals, 0, sizeof device->stream.totals);
-    for (int part = 0; part < MEMORY_PARTS; part++)
+    memset(device->streams->totals, 0, sizeof device->streams->totals);
+    for (int part = 0; part < COUNT_OF(device->buffers); part++)
         if (device->buffers[part].size > 0 &&
             !device->backend.allocate(device->backend.state, &device->buffers[part], error))
             return false;
@@ -125,8 +161,63 @@ bool device_is_dry(const Device *device) {
     return !device->committed;
 }
 
+bool device_is_host(const Device *device) {
+    return !device->backend.wait;
+}
+
+void *device_pin(Device *device, int64_t bytes) {
+    return device->backend.pin(device->backend.state, bytes);
+}
+
+void device_unpin(Device *device, void *bytes) {
+    if (bytes)
+        device->backend.unpin(device->backend.state, bytes);
+}
+
+bool device_can_join(const Device *device) {
+    return device->backend.can_join;
+}
+
+bool device_join(Device *device, Peers peers, Error *error) {
+    device->peers = peers;
+    return device->backend.join(device->backend.state, &device->peers, error);
+}
+
+Stream *device_side_stream(Device *device, int channel) {
+    return &device->streams[channel];
+}
+
+static KernelContext context_of(const Stream *stream) {
+    Device *device = stream->device;
+    Buffer *workspace = &device->buffers[MEMORY_WORKSPACE];
+    int64_t floats = workspace->size / type_size(TYPE_F32);
+    return (KernelContext){device->backend.state,
+                           {workspace, 0, TYPE_F32, 1, floats, floats},
+                           &device->failure,
+                           stream->index};
+}
+
+// These go on after a failure, since other ranks wait for them.
+void stream_transfer(Stream *stream, int channel, const Message *messages, int64_t count) {
+    KernelContext context = context_of(stream);
+    if (stream->device->committed && count > 0)
+        stream->device->backend.transfer(&context, channel, messages, count);
+}
+
+void stream_record(Stream *stream, int event) {
+    KernelContext context = context_of(stream);
+    if (stream->device->committed)
+        stream->device->backend.record(&context, event);
+}
+
+void stream_await(Stream *stream, int event) {
+    KernelContext context = context_of(stream);
+    if (stream->device->committed)
+        stream->device->backend.await(&context, event);
+}
+
 void *device_address(Device *device, Tensor tensor) {
-    INVARIANT(device->committed && tensor_is_dense(tensor));
+    INVARIANT(device->committed && device_is_host(device) && tensor_is_dense(tensor));
     return (char *)tensor.buffer->handle + tensor.offset;
 }
 
@@ -146,13 +237,10 @@ void stream_run(Stream *stream, const Op *op) {
     totals->calls++;
     totals->cost.flops += cost.flops;
     totals->cost.bytes += cost.bytes;
-    if (!device->committed || stream->failure.kind != ERROR_NONE)
+    if (!device->committed || device->failure.kind != ERROR_NONE)
         return;
 
-    Buffer *workspace = &device->buffers[MEMORY_WORKSPACE];
-    int64_t floats = workspace->size / type_size(TYPE_F32);
-    KernelContext context = {
-        device->backend.state, {workspace, 0, TYPE_F32, 1, floats, floats}, &stream->failure};
+    KernelContext context = context_of(stream);
     double start = clock_seconds();
     kernel->run(&context, op);
     totals->seconds += clock_seconds() - start;
@@ -161,9 +249,16 @@ void stream_run(Stream *stream, const Op *op) {
 }
 
 bool stream_wait(Stream *stream, Error *error) {
-    if (stream->failure.kind == ERROR_NONE)
+    Device *device = stream->device;
+    const Backend *backend = &device->backend;
+    // A device that waits for a stalled peer must not keep the host from noticing.
+    for (bool is_first = true;
+         backend->wait && !backend->wait(backend->state, !device->peers.pause, &device->failure);
+         is_first = false)
+        device->peers.pause(device->peers.context, is_first);
+    if (device->failure.kind == ERROR_NONE)
         return true;
-    *error = stream->failure;
+    *error = device->failure;
     return false;
 }
 

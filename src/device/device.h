@@ -6,6 +6,7 @@
 #pragma once
 
 #include "device/ops.h"
+#include "device/peers.h"
 
 typedef struct Device Device;
 typedef struct Stream Stream;
@@ -24,20 +25,33 @@ typedef enum {
     MEMORY_PARTS
 } MemoryPart;
 
-// `name` is auto, cpu or reference.
-Device *device_open(const char *name, int threads, Error *error);
+typedef struct {
+    const char *name; // auto, cpu, reference, opencl, cuda or hip
+    int threads;
+    int local_rank, local_ranks; // on this node
+    const char *cache_folder;    // for compiled kernels; may be NULL
+} DeviceRequest;
+
+Device *device_open(DeviceRequest request, Error *error);
 void device_close(Device *device);
 const char *device_description(const Device *device); // the kernels chosen, in one line
 bool device_has_bf16(const Device *device);           // whether bf16 products beat f32 ones
 int64_t device_free_bytes(const Device *device);      // what a commit could get now
+bool device_shares_host_memory(const Device *device);
+bool device_compiles_kernels(const Device *device); // at run time, so that they want checking
+// After an operation has failed its check: turns off its fastest way, and names that. NULL if only
+// the plainest is left.
+const char *device_step_down(Device *device, const Op *op);
 Stream *device_stream(Device *device);
 
-// A dense tensor, aligned to 64 bytes. Memory is zero until first written.
+// A dense tensor, aligned to 256 bytes. Memory is zero until first written.
 Tensor device_take(Device *device, MemoryPart part, NumberType type, int64_t rows, int64_t cols);
 // Makes the next tensor start at a mark, which gives back all that was taken since.
 int64_t device_mark(const Device *device, MemoryPart part);
 void device_rewind(Device *device, MemoryPart part, int64_t mark);
-// Drops a dry device's tensors and counts, for a rehearsal with other settings.
+// In a buffer of its own, so that a checking tool sees an overrun.
+Tensor device_take_alone(Device *device, NumberType type, int64_t rows, int64_t cols);
+// Drops all tensors, counts and failures, and leaves the device dry.
 void device_forget(Device *device);
 
 const char *memory_part_name(MemoryPart part);
@@ -45,8 +59,22 @@ int64_t device_part_bytes(const Device *device, MemoryPart part); // the most th
 int64_t device_total_bytes(const Device *device);
 bool device_commit(Device *device, Error *error);
 bool device_is_dry(const Device *device);
-// Where the network reads or writes a dense tensor, once the operations on it have run.
+// Whether operations run at once, on memory that the host can reach at device_address.
+bool device_is_host(const Device *device);
 void *device_address(Device *device, Tensor tensor);
+// Host memory that the device copies at full speed. NULL if there is none left.
+void *device_pin(Device *device, int64_t bytes);
+void device_unpin(Device *device, void *bytes);
+
+// All ranks join, if all can. Only then may the rest of this group be used.
+bool device_can_join(const Device *device);
+bool device_join(Device *device, Peers peers, Error *error);
+Stream *device_side_stream(Device *device, int channel);
+// The stream goes on when all messages are through.
+void stream_transfer(Stream *stream, int channel, const Message *messages, int64_t count);
+// Work after stream_await follows all that came before the event's latest stream_record.
+void stream_record(Stream *stream, int event);
+void stream_await(Stream *stream, int event);
 
 // The operation may run later, in order with the stream's others.
 void stream_run(Stream *stream, const Op *op);
@@ -58,7 +86,7 @@ bool stream_wait(Stream *stream, Error *error);
 typedef struct {
     int64_t calls;
     OpCost cost;
-    double seconds; // 0 while dry
+    double seconds; // of the host; 0 while dry
 } OpTotals;
 
 // What a kind of operation has added up to, since the device was opened or committed.

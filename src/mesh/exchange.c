@@ -1,7 +1,7 @@
 #include "mesh/exchange.h"
 
 #include "base/console.h"
-#include "mesh/waiting.h"
+#include "mesh/transport.h"
 
 // A reduction receives this many elements at a time, but no fewer than the second from each member.
 enum { ROUND_ELEMENTS = 1 << 20, SMALLEST_PIECE = 1 << 14 };
@@ -25,20 +25,29 @@ typedef struct {
 struct Exchange {
     Mesh *mesh;
     Device *device;
+    Transport transport;
     Queue queues[LANES];
     bool is_advancing;
 };
 
-static void post_send(Exchange *exchange, Lane lane, Lane tag, int peer, Tensor tensor) {
-    if (tensor_count(tensor) > 0)
-        link_send(exchange->mesh->link, lane, tag, peer, device_address(exchange->device, tensor),
-                  tensor_bytes(tensor));
+// Where devices send by themselves, each lane has events for its latest transfers, and one more.
+enum { LANE_EVENTS = EVENTS / STREAMS };
+
+static int event_of(Ticket ticket) {
+    return (int)(ticket.lane - LANE_LAYER) * LANE_EVENTS + 1 +
+           (int)(ticket.number % (LANE_EVENTS - 1));
 }
 
-static void post_receive(Exchange *exchange, Lane lane, Lane tag, int peer, Tensor tensor) {
-    if (tensor_count(tensor) > 0)
-        link_receive(exchange->mesh->link, lane, tag, peer,
-                     device_address(exchange->device, tensor), tensor_bytes(tensor));
+static bool has_own_stream(const Exchange *exchange, Lane lane) {
+    return exchange->transport.route == ROUTE_BY_DEVICE && lane > LANE_LAYER;
+}
+
+static void post_send(Exchange *exchange, Lane lane, int peer, Tensor tensor) {
+    transport_add(&exchange->transport, lane, (Message){tensor, peer, true});
+}
+
+static void post_receive(Exchange *exchange, Lane lane, int peer, Tensor tensor) {
+    transport_add(&exchange->transport, lane, (Message){tensor, peer, false});
 }
 
 static Tensor flat(Tensor tensor, Span elements) {
@@ -75,8 +84,7 @@ static void post(Exchange *exchange, Lane lane, const Transfer *transfer) {
     const Reduction *operands = &transfer->operands;
     Group group = operands->group;
     if (transfer->kind == TRANSFER_HANDOVER) {
-        post_send(exchange, lane, lane,
-                  group_rank(group, group.index + (lane == LANE_TO_NEXT ? 1 : -1)),
+        post_send(exchange, lane, group_rank(group, group.index + (lane == LANE_TO_NEXT ? 1 : -1)),
                   operands->whole);
         return;
     }
@@ -85,9 +93,9 @@ static void post(Exchange *exchange, Lane lane, const Transfer *transfer) {
         int to = (group.index + distance) % group.size;
         int from = (group.index + group.size - distance) % group.size;
         bool gathers = transfer->kind == TRANSFER_GATHER;
-        post_receive(exchange, lane, lane, group_rank(group, from),
+        post_receive(exchange, lane, group_rank(group, from),
                      gathers ? part_of(group, from, operands->whole) : arrival(transfer, distance));
-        post_send(exchange, lane, lane, group_rank(group, to),
+        post_send(exchange, lane, group_rank(group, to),
                   gathers ? operands->out
                           : piece_of(transfer, part_of(group, to, operands->whole)));
     }
@@ -98,9 +106,8 @@ static bool is_same_place(Tensor a, Tensor b) {
 }
 
 // Uses what has arrived, and says whether that was the transfer's last round.
-static bool complete_round(Exchange *exchange, Transfer *transfer) {
+static bool complete_round(Stream *stream, Transfer *transfer) {
     const Reduction *operands = &transfer->operands;
-    Stream *stream = device_stream(exchange->device);
     if (transfer->kind == TRANSFER_HANDOVER)
         return true;
     Tensor own = group_part(operands->group, operands->whole);
@@ -132,12 +139,12 @@ static void advance_lane(Exchange *exchange, Lane lane) {
     Queue *queue = &exchange->queues[lane];
     while (queue->next < queue->count) {
         Transfer *transfer = &queue->items[queue->next];
-        if (is_live(exchange) && !queue->under_way)
+        if (!queue->under_way)
             post(exchange, lane, transfer);
-        queue->under_way = is_live(exchange) && !link_is_done(exchange->mesh->link, lane);
+        queue->under_way = !transport_advance(&exchange->transport, lane, lane);
         if (queue->under_way)
             return;
-        if (complete_round(exchange, transfer)) {
+        if (complete_round(transport_stream(&exchange->transport, lane), transfer)) {
             queue->next++;
             queue->finished++;
         }
@@ -167,15 +174,24 @@ static void advance_between_operations(void *context) {
 Exchange *exchange_create(Mesh *mesh, Device *device) {
     Exchange *exchange = alloc_zeroed(1, sizeof *exchange);
     *exchange = (Exchange){mesh, device};
+    transport_open(&exchange->transport, mesh, device);
     if (mesh->link)
         stream_call_between(device_stream(device), advance_between_operations, exchange);
     return exchange;
 }
 
 void exchange_free(Exchange *exchange) {
-    for (Lane lane = 0; exchange && lane < LANES; lane++)
+    if (!exchange)
+        return;
+    stream_call_between(device_stream(exchange->device), NULL, NULL);
+    transport_close(&exchange->transport);
+    for (Lane lane = 0; lane < LANES; lane++)
         free(exchange->queues[lane].items);
     free(exchange);
+}
+
+bool exchange_is_staged(const Exchange *exchange) {
+    return exchange->transport.route == ROUTE_STAGED;
 }
 
 Mesh *exchange_mesh(const Exchange *exchange) {
@@ -188,7 +204,15 @@ static Ticket start(Exchange *exchange, Lane lane, Transfer transfer) {
     queue->items = alloc_grow(queue->items, &queue->capacity, queue->count + 1, sizeof transfer);
     queue->items[queue->count++] = transfer;
     Ticket ticket = {lane, ++queue->started};
+    Stream *own = transport_stream(&exchange->transport, lane);
+    if (has_own_stream(exchange, lane)) {
+        int fork = (int)(lane - LANE_LAYER) * LANE_EVENTS;
+        stream_record(device_stream(exchange->device), fork);
+        stream_await(own, fork);
+    }
     advance_between_operations(exchange);
+    if (has_own_stream(exchange, lane))
+        stream_record(own, event_of(ticket));
     return ticket;
 }
 
@@ -210,6 +234,8 @@ Ticket exchange_start_handover(Exchange *exchange, Lane lane, Tensor tensor) {
 
 void exchange_wait(Exchange *exchange, Ticket ticket) {
     const Queue *queue = &exchange->queues[ticket.lane];
+    if (has_own_stream(exchange, ticket.lane) && ticket.number > 0)
+        stream_await(device_stream(exchange->device), event_of(ticket));
     if (queue->finished >= ticket.number)
         return;
     Wait wait = wait_begin(exchange->mesh);
@@ -245,43 +271,50 @@ void exchange_sum(Exchange *exchange, Group group, Tensor tensor) {
     exchange_gather(exchange, group, column);
 }
 
-static void finish_messages(Exchange *exchange, WaitKind kind) {
+static void finish_messages(Exchange *exchange, Lane tag, WaitKind kind) {
     Wait wait = wait_begin(exchange->mesh);
-    for (; is_live(exchange) && !link_is_done(exchange->mesh->link, LANE_LAYER); wait_pause(&wait))
+    for (;; wait_pause(&wait)) {
+        exchange->is_advancing = true; // staging takes operations too
+        bool is_done = transport_advance(&exchange->transport, LANE_LAYER, tag);
+        exchange->is_advancing = false;
+        if (is_done)
+            break;
         advance(exchange);
+    }
     wait_end(&wait, kind);
 }
 
 void exchange_take_over(Exchange *exchange, int from, Tensor tensor) {
     Group stages = exchange->mesh->grid.pipeline;
-    if (is_live(exchange))
-        post_receive(exchange, LANE_LAYER, from < 0 ? LANE_TO_NEXT : LANE_TO_PREVIOUS,
-                     group_rank(stages, stages.index + from), tensor);
-    finish_messages(exchange, WAIT_PIPELINE);
+    exchange_receive(exchange, group_rank(stages, stages.index + from), tensor);
+    finish_messages(exchange, from < 0 ? LANE_TO_NEXT : LANE_TO_PREVIOUS, WAIT_PIPELINE);
 }
 
 void exchange_send(Exchange *exchange, int peer, Tensor tensor) {
-    if (is_live(exchange))
-        post_send(exchange, LANE_LAYER, LANE_LAYER, peer, tensor);
+    post_send(exchange, LANE_LAYER, peer, tensor);
 }
 
 void exchange_receive(Exchange *exchange, int peer, Tensor tensor) {
-    if (is_live(exchange))
-        post_receive(exchange, LANE_LAYER, LANE_LAYER, peer, tensor);
+    post_receive(exchange, LANE_LAYER, peer, tensor);
 }
 
 void exchange_finish(Exchange *exchange) {
-    finish_messages(exchange, WAIT_COMMUNICATION);
+    finish_messages(exchange, LANE_LAYER, WAIT_COMMUNICATION);
 }
 
 void exchange_swap(Exchange *exchange, Group group, void *parts, int64_t size) {
-    Link *link = exchange->mesh->link;
-    for (int member = 0; is_live(exchange) && member < group.size; member++) {
-        int peer = group_rank(group, member);
+    if (!is_live(exchange))
+        return;
+    for (int member = 0; member < group.size; member++) {
         if (member == group.index)
             continue;
-        link_receive(link, LANE_LAYER, LANE_LAYER, peer, (char *)parts + member * size, size);
-        link_send(link, LANE_LAYER, LANE_LAYER, peer, (char *)parts + group.index * size, size);
+        mesh_receive(exchange->mesh, group_rank(group, member), (char *)parts + member * size,
+                     size);
+        mesh_send(exchange->mesh, group_rank(group, member), (char *)parts + group.index * size,
+                  size);
     }
-    exchange_finish(exchange);
+    Wait wait = wait_begin(exchange->mesh);
+    for (; !link_is_done(exchange->mesh->link, LANE_HOST); wait_pause(&wait))
+        advance(exchange);
+    wait_end(&wait, WAIT_COMMUNICATION);
 }

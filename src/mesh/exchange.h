@@ -19,8 +19,10 @@ typedef struct {
     int64_t number;
 } Ticket;
 
+// All ranks make this call.
 Exchange *exchange_create(Mesh *mesh, Device *device);
 void exchange_free(Exchange *exchange);
+bool exchange_is_staged(const Exchange *exchange); // through the hosts
 Mesh *exchange_mesh(const Exchange *exchange);
 
 static inline Tensor group_part(Group group, Tensor whole) {
@@ -46,7 +48,7 @@ Ticket exchange_start_handover(Exchange *exchange, Lane lane, Tensor tensor);
 void exchange_wait(Exchange *exchange, Ticket ticket);
 void exchange_wait_for_all(Exchange *exchange);
 
-// These return when they are done.
+// Operations that follow these find them done.
 void exchange_gather(Exchange *exchange, Group group, Tensor whole);
 void exchange_reduce(Exchange *exchange, Reduction reduction);
 void exchange_sum(Exchange *exchange, Group group, Tensor tensor); // in place, on all members

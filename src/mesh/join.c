@@ -90,6 +90,13 @@ int mesh_node_of(const Mesh *mesh, int rank) {
     return mesh->cards ? mesh->cards[rank].node : 0;
 }
 
+int mesh_rank_on_node(const Mesh *mesh) {
+    int first = mesh->rank;
+    while (first > 0 && mesh_node_of(mesh, first - 1) == mesh_node_of(mesh, mesh->rank))
+        first--;
+    return mesh->rank - first;
+}
+
 int mesh_ranks_on_node(const Mesh *mesh) {
     int count = 0;
     for (int rank = 0; rank < mesh->ranks; rank++)

@@ -29,7 +29,8 @@ static inline bool mesh_leads(const Mesh *mesh) {
     return mesh->rank == 0;
 }
 
-// These three need no other rank.
+// These four need no other rank.
+int mesh_rank_on_node(const Mesh *mesh);
 int mesh_node_of(const Mesh *mesh, int rank);
 int mesh_ranks_on_node(const Mesh *mesh);
 int mesh_own_cores(const Mesh *mesh); // its cores, divided among the ranks that may run on them

@@ -20,7 +20,7 @@ Dispatch dispatch_open(const Pass *pass, const RouteArgs *route);
 // over the rows that this round brings, and keeps nothing. Closes the dispatch after the last
 // round.
 bool dispatch_next_round(Dispatch *dispatch, Pass *arrived);
-// `sorted` has a row for each of this rank's assignments. Both only start their messages, which end
-// in exchange_finish. The first returns where the rows arrive.
+// `sorted` has a row for each of this rank's assignments. Both only list their messages, which
+// travel in exchange_finish. The first returns where the rows arrive.
 Tensor dispatch_out(const Dispatch *dispatch, const Pass *arrived, Tensor sorted);
 void dispatch_back(const Dispatch *dispatch, Tensor arrived, Tensor sorted);

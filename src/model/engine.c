@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/console.h"
+#include "model/device_setup.h"
 #include "model/layout.h"
 #include "model/weights.h"
 
@@ -109,17 +110,20 @@ static bool refuse(const Engine *engine, const Settings *settings, const EngineW
 
 // The ranks of a node share its memory, and all measure it before any of them allocates.
 static int64_t find_budget(const Engine *engine, const Settings *settings) {
-    int64_t share = device_free_bytes(engine->device) / mesh_ranks_on_node(engine->mesh);
-    int64_t budget = size_max(share - host_reserve, 0);
+    int64_t budget = device_free_bytes(engine->device);
+    if (device_shares_host_memory(engine->device))
+        budget = size_max(budget / mesh_ranks_on_node(engine->mesh) - host_reserve, 0);
     return settings->max_memory > 0 ? size_min(budget, settings->max_memory) : budget;
 }
 
 bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Settings *settings,
                  EngineWork work, Error *error) {
-    bool shares_cores = mesh->ranks > 1 && settings->threads == 0 && !getenv("OMP_NUM_THREADS");
-    int threads = shares_cores ? mesh_own_cores(mesh) : settings_threads(settings);
-    *engine = (Engine){mesh, device_open(settings->device, threads, error)};
-    if (!mesh_agree(mesh, engine->device != NULL, error))
+    *engine = (Engine){mesh, setup_device(mesh, settings, error)};
+    if (!engine->device)
+        return false;
+    bool faster = mesh_all(mesh, device_has_bf16(engine->device));
+    if (!setup_check_kernels(mesh, engine->device, &source->config,
+                             allows(work.bf16, faster) ? faster : !faster, work.trains, error))
         return false;
     engine->stream = device_stream(engine->device);
     engine->exchange = exchange_create(mesh, engine->device);
@@ -127,7 +131,6 @@ bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Se
         source, &work,
         layout_share(settings, &source->config, &mesh->grid, work.trains && !source->has_adapter),
         find_budget(engine, settings)};
-    bool faster = mesh_all(mesh, device_has_bf16(engine->device));
     const Way ways[] = {{faster, false}, {faster, true}, {!faster, false}, {!faster, true}};
     Way smallest = ways[0];
     int64_t fewest_bytes = INT64_MAX;
@@ -177,6 +180,10 @@ void engine_describe(const Engine *engine, const Settings *settings) {
         print_kinds(model);
     layout_describe(engine->mesh, settings, model->config);
     console_print("kernels  %s", device_description(engine->device));
+    if (engine->mesh->ranks > 1 && !device_is_host(engine->device))
+        console_print("tensors  travel %s", exchange_is_staged(engine->exchange)
+                                                ? "through pinned host memory and MPI"
+                                                : "from device to device");
     console_print("memory   bf16 %s%s, gradient_checkpointing %s",
                   model->type == TYPE_BF16 ? "on" : "off",
                   model->type == TYPE_BF16 && !device_has_bf16(engine->device)

@@ -66,6 +66,7 @@ static bool run_batches(Feed *feed, Engine *engine, RowRange rows, Goal goal, Er
                             goal, i - lead == batches - 1);
     }
     exchange_wait_for_all(engine->exchange);
+    stream_wait(engine->stream, error); // a failure sticks
     mesh_drain_pipeline(engine->mesh);
     if (feed->trains)
         store_complete_gradients(&engine->model->store);

@@ -35,8 +35,8 @@ void pipeline_forward(Engine *engine, Slot *slot, Goal goal) {
         slot->handover = exchange_start_handover(engine->exchange, LANE_TO_NEXT, slot->hidden);
 }
 
-static void take_loss(const Pipeline *pipeline, Engine *engine, const Slot *slot, Tensor d_hidden,
-                      Goal goal) {
+static Tensor take_loss(const Pipeline *pipeline, Engine *engine, const Slot *slot, Tensor d_hidden,
+                        Goal goal) {
     int64_t labels = slot->pass.shape.labels;
     HeadLoss loss = {slot->hidden, device_take(engine->device, MEMORY_INPUTS, TYPE_F32, labels, 1),
                      .d_hidden = d_hidden};
@@ -47,7 +47,7 @@ static void take_loss(const Pipeline *pipeline, Engine *engine, const Slot *slot
         op_upload(engine->stream, (UploadArgs){loss.weights, pipeline->weights});
     }
     head_loss(engine->model, &slot->pass, loss);
-    op_download(engine->stream, (DownloadArgs){pipeline->losses, loss.losses});
+    return loss.losses;
 }
 
 // A tensor group's ranks all have the same figures, so its first one counts them.
@@ -70,16 +70,21 @@ void pipeline_finish(Pipeline *pipeline, Engine *engine, Slot *slot, Goal goal, 
     exchange_wait(engine->exchange, pipeline->handback);
     go_to(engine->device, pipeline->top);
     Tensor d_hidden = goal.trains ? model_take_stream(engine->model, pass) : (Tensor){0};
+    Tensor losses = {0};
     if (group_is_last(stages))
-        take_loss(pipeline, engine, slot, d_hidden, goal);
+        losses = take_loss(pipeline, engine, slot, d_hidden, goal);
     else if (goal.trains)
         exchange_take_over(engine->exchange, +1, d_hidden);
-    if (tensor_exists(pass->routing))
-        op_download(pass->stream, (DownloadArgs){pipeline->routing, pass->routing});
+
     if (goal.trains)
         model_backward(engine->model, pass, &slot->tape, d_hidden);
     if (goal.trains && !group_is_first(stages))
         pipeline->handback = exchange_start_handover(engine->exchange, LANE_TO_PREVIOUS, d_hidden);
+    // Last, since a GPU's driver may block on a download.
+    if (tensor_exists(losses))
+        op_download(pass->stream, (DownloadArgs){pipeline->losses, losses});
+    if (tensor_exists(pass->routing))
+        op_download(pass->stream, (DownloadArgs){pipeline->routing, pass->routing});
     add_up(pipeline, engine, slot);
     go_to(engine->device, pipeline->slots[0].start);
 }

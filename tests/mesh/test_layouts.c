@@ -1,6 +1,7 @@
 // Every layout gives the answer of one process: losses, gradient norms and saved weights.
 //
 // The samples' label counts differ widely, and in the second step most ranks have no sample at all.
+#include "support/parity.h"
 #include "support/ranks.h"
 
 static const char *const models[] = {MODEL_NAMES};
@@ -148,20 +149,8 @@ TEST(stored_models_and_adapters_match_pytorch) {
                 {"qwen3_moe", "--tensor_parallel 3", 3},
                 {"qwen3_5_moe", "--zero_stage 3 --gradient_accumulation_steps 1", 2}};
     for (int i = 0; i < 2 * COUNT_OF(runs); i++) {
-        const char *model = runs[i / 2].model;
-        char *folder = alloc_format(MODELS "/%s", model);
-        char *adapter = alloc_format("--adapter_name_or_path %s/adapter", folder);
-        json_t *expected = json_folder_read(folder, "expected.json", &(Error){0});
         use_ranks(runs[i / 2].ranks);
-        json_t *got =
-            train_metrics(TRAIN_FIXTURE "%s %s %s", model, runs[i / 2].flags, i % 2 ? adapter : "");
-        expect_same_steps(
-            got, json_object_get(json_object_get(expected, i % 2 ? "lora" : "full"), "steps"), 1e-5,
-            1e-3);
-        json_decref(got);
-        json_decref(expected);
-        free(adapter);
-        free(folder);
+        expect_model_parity(runs[i / 2].model, i % 2, runs[i / 2].flags, 1e-5, 1e-3);
     }
 }
 

@@ -27,12 +27,14 @@ static const char *scratch_folder(void) {
         assert_non_null(mkdtemp(folder));
         string_list_add(&scratch_paths, folder);
         atexit(remove_scratch);
-        setenv("XDG_CACHE_HOME", folder, 1);
+
         setenv("HF_HOME", folder, 1);
         setenv("HF_HUB_OFFLINE", "1", 1);
         unsetenv("HF_HUB_CACHE");
         unsetenv("HF_TOKEN");
         unsetenv("FIRN_CACHE");
+        const char *kept = getenv("FIRN_TEST_CACHE"); // for GPU kernels, which take long to compile
+        setenv("XDG_CACHE_HOME", kept ? kept : folder, 1);
         free(folder);
     }
     return scratch_paths.items[0];

@@ -1,40 +1,9 @@
 // Each architecture against PyTorch's steps, and against itself in other layouts.
-#include "support/support.h"
+#include "support/parity.h"
 
 #include <math.h>
 
 static const char *const models[] = {MODEL_NAMES};
-
-static json_t *expected_run(const char *model, bool lora) {
-    char *folder = alloc_format(MODELS "/%s", model);
-    json_t *all = json_folder_read(folder, "expected.json", &(Error){0});
-    json_t *run = json_incref(json_object_get(all, lora ? "lora" : "full"));
-    json_decref(all);
-    free(folder);
-    return run;
-}
-
-static void expect_parity(const char *flags, double loss_tolerance, double norm_tolerance) {
-    for (int i = 0; i < 2 * COUNT_OF(models); i++) {
-        const char *model = models[i / 2];
-        char *adapter = i % 2 ? alloc_format("--adapter_name_or_path " MODELS "/%s/adapter", model)
-                              : alloc_string("");
-        json_t *wanted = expected_run(model, i % 2);
-        json_t *got = train_metrics(TRAIN_FIXTURE "%s %s --eval_dataset_name " SAMPLES " %s", model,
-                                    adapter, flags);
-        expect_same_steps(got, json_object_get(wanted, "steps"), loss_tolerance, norm_tolerance);
-        expect_close(number_at(json_array_get(got, json_array_size(got) - 1), "eval_loss"),
-                     number_at(wanted, "final_loss"), loss_tolerance);
-        json_decref(got);
-        json_decref(wanted);
-        free(adapter);
-    }
-}
-
-// The losses are about 6, so this holds them within 1e-4 in absolute terms too.
-static void expect_float32_parity(const char *flags) {
-    expect_parity(flags, 1e-5, 1e-3);
-}
 
 TEST(float32_matches_pytorch) {
     expect_float32_parity("");
@@ -57,12 +26,12 @@ TEST(any_split_of_a_step_matches_pytorch) {
 }
 
 TEST(bf16_stays_close) {
-    expect_parity("--bf16", 0.02, 0.1);
+    expect_bf16_parity("");
 }
 
 TEST(lower_instruction_sets_match_pytorch) {
     setenv("FIRN_CPU_ISA", "avx2", 1);
-    expect_parity("--bf16", 0.02, 0.1);
+    expect_bf16_parity("");
     setenv("FIRN_CPU_ISA", "portable", 1);
     expect_float32_parity("");
     unsetenv("FIRN_CPU_ISA");

@@ -1,11 +1,38 @@
 // Puts the CPU back end together.
 #include "device/cpu/cpu.h"
 
+#include "device/onednn.h"
+
+#include <dnnl_debug.h>
 #include <stdio.h>
+
+static dnnl_status_t bind_host(void *context, dnnl_memory_t memory, Tensor tensor) {
+    (void)context;
+    return dnnl_memory_set_data_handle(memory, host_at(tensor, 0, 0));
+}
+
+static Onednn *open_onednn(CpuLevel level, Error *error) {
+    static const dnnl_cpu_isa_t limits[CPU_LEVELS] = {dnnl_cpu_isa_sse41, dnnl_cpu_isa_avx2,
+                                                      dnnl_cpu_isa_avx512_core,
+                                                      dnnl_cpu_isa_avx512_core_bf16};
+    if (level < cpu_best_level())
+        dnnl_set_max_cpu_isa(limits[level]); // holds for the process, from the first call on
+    dnnl_set_primitive_cache_capacity(0);    // its own would keep code for a thousand token counts
+    dnnl_engine_t engine = NULL;
+    dnnl_stream_t stream = NULL;
+    dnnl_status_t status = dnnl_engine_create(&engine, dnnl_cpu, 0);
+    if (!status)
+        status = dnnl_stream_create(&stream, engine, dnnl_stream_default_flags);
+    if (!status)
+        return onednn_create(engine, stream, bind_host, NULL);
+    error_set(error, ERROR_RUNTIME, "oneDNN cannot use the CPU: %s. Install its CPU build.",
+              dnnl_status2str(status));
+    return NULL;
+}
 
 static void close_cpu(void *state) {
     Cpu *cpu = state;
-    onednn_close(cpu->onednn);
+    onednn_free(cpu->onednn);
     free(cpu);
 }
 
@@ -28,7 +55,7 @@ bool cpu_backend_open(Backend *backend, int threads, Error *error) {
     CpuLevel level;
     if (!cpu_choose_level(&level, error))
         return false;
-    Onednn *onednn = onednn_open(level, error);
+    Onednn *onednn = open_onednn(level, error);
     if (!onednn)
         return false;
     Cpu *cpu = alloc_zeroed(1, sizeof *cpu);
@@ -45,7 +72,8 @@ bool cpu_backend_open(Backend *backend, int threads, Error *error) {
     backend->close = close_cpu;
     backend->has_bf16 = cpu->tiles.has_bf16;
     snprintf(backend->description, sizeof backend->description,
-             "cpu, %d thread%s: %s kernels, fused attention, oneDNN %s", threads,
-             threads == 1 ? "" : "s", labels[level], onednn_version(onednn));
+             "cpu, %d thread%s: %s kernels, fused attention, oneDNN %d.%d.%d", threads,
+             threads == 1 ? "" : "s", labels[level], dnnl_version()->major, dnnl_version()->minor,
+             dnnl_version()->patch);
     return true;
 }

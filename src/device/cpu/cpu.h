@@ -62,12 +62,6 @@ static inline Matrix cpu_carve_matrix(CpuCarver *carver, NumberType type, int64_
     return matrix_dense(cpu_carve(carver, rows * cols * type_size(type)), type, rows, cols);
 }
 
-Onednn *onednn_open(CpuLevel level, Error *error);
-void onednn_close(Onednn *onednn);
-const char *onednn_version(const Onednn *onednn);
-// For products with a scale of 1. False if it has no fast code for this one, and did nothing.
-bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error *error);
-
 void cpu_add_matmul(Kernel *kernels);
 // Each enters one compilation of vector/ in the tables.
 void vector_open_portable(Kernel *kernels, Tiles *tiles);

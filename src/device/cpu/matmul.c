@@ -3,7 +3,10 @@
 // A task owns a block of c and walks the whole depth, so no sum's order depends on the threads.
 #include "device/cpu/cpu.h"
 
+#include "device/onednn.h"
+
 #include <math.h>
+#include <omp.h>
 
 enum {
     BLOCK_WORDS = 384, // of depth; with BLOCK_COLS, a right operand that stays in the L2 cache
@@ -124,6 +127,11 @@ static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args) {
            size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
 }
 
+static bool multiply_by_onednn(const Cpu *cpu, const MatmulArgs *args, Error *error) {
+    omp_set_num_threads(cpu->threads);
+    return onednn_multiply(cpu->onednn, args, cpu->threads, error);
+}
+
 static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool may_dot) {
     Job job = {.tiles = &cpu->tiles,
                .args = args,
@@ -183,8 +191,7 @@ static void matmul(const KernelContext *context, const Op *op) {
         tasks.job = &groups;
         tasks.count = groups.lanes * host_group_count(args);
         cpu_run(cpu, tasks);
-    } else if (!suits_onednn(cpu, args) ||
-               !onednn_multiply(cpu->onednn, args, cpu->threads, context->error)) {
+    } else if (!suits_onednn(cpu, args) || !multiply_by_onednn(cpu, args, context->error)) {
         Job job = plan_job(cpu, args, cpu->threads, true);
         tasks.run = job.run;
         tasks.job = &job;

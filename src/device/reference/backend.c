@@ -3,6 +3,7 @@
 
 void reference_backend_open(Backend *backend) {
     *backend = (Backend){.description = "reference: scalar kernels on one thread",
+                         .shares_host_memory = true,
                          .free_bytes = host_free_bytes,
                          .allocate = host_allocate,
                          .release = host_release};

@@ -1,6 +1,8 @@
-#include "support/conformance.h"
+#include "device/check/cases.h"
 
 #include <math.h>
+
+enum { WIDEST_LOAD = 64 }; // elements
 
 static int64_t pick(Case *test, int64_t low, int64_t high) {
     return low + (int64_t)(random_bits(test->key, test->draws++) % (uint64_t)(high - low + 1));
@@ -11,11 +13,17 @@ static bool flip(Case *test) {
 }
 
 static int64_t size(Case *test, int64_t large) {
-    return test->large ? pick(test, large / 2, large) : pick(test, 1, flip(test) ? 5 : 70);
+    large *= size_max(test->shape.scale, 1);
+    return test->shape.large ? pick(test, large / 2, large) : pick(test, 1, flip(test) ? 5 : 70);
 }
 
 static NumberType any_type(Case *test) {
-    return flip(test) ? TYPE_BF16 : TYPE_F32;
+    return flip(test) && !test->shape.only_f32 ? TYPE_BF16 : TYPE_F32;
+}
+
+// Of products, which a GPU compiles for each type.
+static NumberType product_type(Case *test) {
+    return test->shape.only_bf16 ? TYPE_BF16 : any_type(test);
 }
 
 static Operand *last(Case *test) {
@@ -24,19 +32,19 @@ static Operand *last(Case *test) {
 
 static Tensor take(Case *test, NumberType type, int64_t rows, int64_t cols) {
     INVARIANT(test->operand_count < MOST_OPERANDS);
-    test->operands[test->operand_count++].whole =
-        device_take(test->device, MEMORY_SCRATCH, type, rows, cols);
+    test->operands[test->operand_count++].whole = device_take_alone(test->device, type, rows, cols);
     return last(test)->whole;
 }
 
 static Tensor strided(Case *test, NumberType type, int64_t rows, int64_t cols) {
-    int64_t margin = pick(test, 0, 3);
-    return tensor_cols(tensor_rows(take(test, type, rows + 2, cols + 2 * margin), 1, rows), margin,
-                       cols);
+    int64_t margin = test->shape.aligned ? WIDEST_LOAD : pick(test, 0, 3);
+    int64_t stride = size_round_up(cols + 2 * margin, test->shape.aligned ? WIDEST_LOAD : 1);
+    return tensor_cols(tensor_rows(take(test, type, rows + 2, stride), 1, rows), margin, cols);
 }
 
 static Tensor dense(Case *test, NumberType type, int64_t rows, int64_t cols) {
-    return tensor_view(take(test, type, 1, rows * cols + 6), 3, rows, cols);
+    int64_t margin = test->shape.aligned ? WIDEST_LOAD : 3;
+    return tensor_view(take(test, type, 1, rows * cols + 2 * margin), margin, rows, cols);
 }
 
 static Tensor like(Case *test, Tensor model) {
@@ -103,11 +111,11 @@ static void make_grouped_matmul(Case *test, NumberType type, int64_t cols, int64
 }
 
 static void make_matmul(Case *test) {
-    NumberType type = any_type(test);
+    NumberType type = product_type(test);
     int64_t rows = size(test, 280);
     int64_t cols = size(test, 290);
     int64_t depth =
-        pick(test, 0, 3) == 0 ? pick(test, 400, test->large ? 800 : 1700) : size(test, 200);
+        pick(test, 0, 3) == 0 ? pick(test, 400, test->shape.large ? 800 : 1700) : size(test, 200);
     int64_t layout = pick(test, 0, 2);
     if (pick(test, 0, 2) == 0) {
         make_grouped_matmul(test, type, cols, depth, layout);
@@ -212,14 +220,22 @@ static Samples draw_samples(Case *test, bool single) {
     return samples;
 }
 
+static int64_t given_or(int64_t given, int64_t drawn) {
+    return given > 0 ? given : drawn;
+}
+
 static AttentionArgs attention_operands(Case *test, int64_t past) {
-    NumberType type = any_type(test);
-    int64_t head_size = test->large ? 32 << pick(test, 0, 1) : size(test, 0);
+    NumberType type = product_type(test);
+    int64_t head_size =
+        given_or(test->shape.head_size, test->shape.large ? 32 << pick(test, 0, 1) : size(test, 0));
     int64_t kv_heads = pick(test, 1, 2);
-    int64_t heads = kv_heads * pick(test, 1, test->large ? 2 : 4);
+    int64_t heads = kv_heads * pick(test, 1, test->shape.large ? 2 : 4);
     Samples samples = draw_samples(test, past > 0);
-    AttentionArgs args = {
-        .sample_starts = samples.starts, .head_size = head_size, samples.longest, past, 0.4F};
+    AttentionArgs args = {.sample_starts = samples.starts,
+                          .head_size = head_size,
+                          samples.longest,
+                          past,
+                          fminf(0.4F, 3.2F / sqrtf((float)head_size))};
     args.q = strided(test, type, samples.tokens, heads * head_size);
     args.k = strided(test, type, past + samples.tokens, kv_heads * head_size);
     args.v = like(test, args.k);
@@ -337,10 +353,11 @@ static Tensor within(Case *test, Tensor tensor, float low, float high) {
 
 // Keys of about unit length, and gates from slow to fast decay, as the layer gives them.
 static DeltaRuleArgs delta_rule_operands(Case *test, bool remembers) {
-    NumberType type = any_type(test);
+    NumberType type = product_type(test);
     Samples samples = draw_samples(test, remembers);
-    int64_t keys = test->large ? 32 << pick(test, 0, 1) : size(test, 0);
-    int64_t values = test->large ? 32 : size(test, 0);
+    int64_t keys =
+        given_or(test->shape.key_size, test->shape.large ? 32 << pick(test, 0, 1) : size(test, 0));
+    int64_t values = test->shape.large ? 32 : size(test, 0);
     int64_t key_heads = pick(test, 1, 2);
     int64_t heads = key_heads * pick(test, 1, 2);
     float bound = 1.3F / sqrtf((float)keys);

@@ -15,9 +15,17 @@ typedef struct {
 } Operand;
 
 typedef struct {
+    bool large;
+    bool aligned; // whether rows start where the widest loads can
+    bool only_f32, only_bf16;
+    int64_t head_size, key_size; // of attention and the delta rule; 0 for any
+    int64_t scale;               // of the large sizes; 0 for 1
+} CaseShape;
+
+typedef struct {
     Device *device;
     uint64_t key, draws;
-    bool large;
+    CaseShape shape;
     Operand operands[MOST_OPERANDS];
     int operand_count;
     Op ops[MOST_OPS];

@@ -1,10 +1,8 @@
-// Matrix products through oneDNN's C API, versions 2.6 and 3.
-#include "device/cpu/cpu.h"
+#include "device/onednn.h"
 
-#include <dnnl.h>
+#include "base/alloc.h"
+
 #include <dnnl_debug.h>
-#include <omp.h>
-#include <stdio.h>
 
 // A model needs a few dozen at a time, and new ones with each token count.
 enum { KEPT_PRODUCTS = 64, A = 0, B, C, BIAS, OPERANDS };
@@ -31,7 +29,8 @@ struct Onednn {
     dnnl_stream_t stream;
     Product products[KEPT_PRODUCTS];
     int64_t uses;
-    char version[32];
+    OnednnBinder *bind;
+    void *context;
 };
 
 #if DNNL_VERSION_MAJOR >= 3
@@ -163,11 +162,13 @@ static dnnl_status_t execute(Onednn *onednn, Product *product, const MatmulArgs 
     dnnl_status_t status = dnnl_success;
     for (int i = 0; i < count && !status; i++) {
         arguments[i] = (dnnl_exec_arg_t){roles[i], product->memories[i]};
-        status = dnnl_memory_set_data_handle(product->memories[i], host_at(tensors[i], 0, 0));
+        status = onednn->bind(onednn->context, product->memories[i], tensors[i]);
     }
     if (!status)
         status = dnnl_primitive_execute(product->primitive, onednn->stream, count, arguments);
-    return status ? status : dnnl_stream_wait(onednn->stream);
+    dnnl_engine_kind_t kind = dnnl_cpu;
+    dnnl_engine_get_kind(onednn->engine, &kind);
+    return status || kind != dnnl_cpu ? status : dnnl_stream_wait(onednn->stream);
 }
 
 bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error *error) {
@@ -175,7 +176,7 @@ bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error 
                 layout_of(args->c, false), layout_of(args->bias, false)},
                args->accumulate,
                threads};
-    omp_set_num_threads(threads);
+
     Product *product = NULL;
     dnnl_status_t status = find_product(onednn, &key, &product);
     product->used_at = ++onednn->uses;
@@ -183,43 +184,27 @@ bool onednn_multiply(Onednn *onednn, const MatmulArgs *args, int threads, Error 
         return false;
     if (!status)
         status = execute(onednn, product, args);
+    if (status == dnnl_unimplemented)
+        return false;
     if (status)
-        error_set(error, ERROR_RUNTIME, "oneDNN %s failed on a %lld x %lld product: %s",
-                  onednn->version, (long long)args->c.rows, (long long)args->c.cols,
-                  dnnl_status2str(status));
+        error_set(error, ERROR_RUNTIME, "oneDNN failed on a %lld x %lld product: %s",
+                  (long long)args->c.rows, (long long)args->c.cols, dnnl_status2str(status));
     return true;
 }
 
-Onednn *onednn_open(CpuLevel level, Error *error) {
-    static const dnnl_cpu_isa_t limits[CPU_LEVELS] = {dnnl_cpu_isa_sse41, dnnl_cpu_isa_avx2,
-                                                      dnnl_cpu_isa_avx512_core,
-                                                      dnnl_cpu_isa_avx512_core_bf16};
-    if (level < cpu_best_level())
-        dnnl_set_max_cpu_isa(limits[level]); // holds for the process, from the first call on
-    dnnl_set_primitive_cache_capacity(0);    // its own would keep code for a thousand token counts
+Onednn *onednn_create(dnnl_engine_t engine, dnnl_stream_t stream, OnednnBinder *bind,
+                      void *context) {
     Onednn *onednn = alloc_zeroed(1, sizeof *onednn);
-    snprintf(onednn->version, sizeof onednn->version, "%d.%d.%d", dnnl_version()->major,
-             dnnl_version()->minor, dnnl_version()->patch);
-    dnnl_status_t status = dnnl_engine_create(&onednn->engine, dnnl_cpu, 0);
-    if (!status)
-        status = dnnl_stream_create(&onednn->stream, onednn->engine, dnnl_stream_default_flags);
-    if (!status)
-        return onednn;
-    error_set(error, ERROR_RUNTIME, "oneDNN %s cannot use the CPU: %s. Install its CPU build.",
-              onednn->version, dnnl_status2str(status));
-    onednn_close(onednn);
-    return NULL;
+    *onednn = (Onednn){engine, stream, .bind = bind, .context = context};
+    return onednn;
 }
 
-void onednn_close(Onednn *onednn) {
+void onednn_free(Onednn *onednn) {
+    if (!onednn)
+        return;
     for (int i = 0; i < KEPT_PRODUCTS; i++)
         product_free(&onednn->products[i]);
     dnnl_stream_destroy(onednn->stream);
-    if (onednn->engine)
-        dnnl_engine_destroy(onednn->engine);
+    dnnl_engine_destroy(onednn->engine);
     free(onednn);
-}
-
-const char *onednn_version(const Onednn *onednn) {
-    return onednn->version;
 }

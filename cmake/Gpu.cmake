@@ -1,0 +1,72 @@
+# The GPU kernels go into firn as text. Each vendor's driver is a module, built if its toolkit is found.
+
+set(gpu_folder ${PROJECT_SOURCE_DIR}/src/device/gpu)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${gpu_folder}/kernels/*.cl)
+add_custom_command(OUTPUT kernel_texts.c
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${gpu_folder}/kernels -DOUTPUT=kernel_texts.c
+          -P ${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake
+  DEPENDS ${kernel_sources} VERBATIM)
+target_sources(firn_core PRIVATE kernel_texts.c)
+
+function(firn_add_driver name)
+  list(TRANSFORM ARGN PREPEND ${gpu_folder}/drivers/)
+  add_library(firn-${name} MODULE ${ARGN} src/base/alloc.c src/base/error.c src/base/strings.c)
+  target_include_directories(firn-${name} PRIVATE src)
+  target_link_options(firn-${name} PRIVATE -Wl,-Bsymbolic)
+  set_target_properties(firn-${name} PROPERTIES PREFIX "" INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(firn firn-${name})
+  install(TARGETS firn-${name} DESTINATION lib/firn)
+  message(STATUS "Building the ${name} back end")
+endfunction()
+
+# Links the library and defines the macro, if it and its header are under the hints or the system.
+function(firn_use_optional target macro header library)
+  find_path(${library}_INCLUDE ${header} HINTS ${ARGN} PATH_SUFFIXES include)
+  find_library(${library}_LIBRARY ${library} HINTS ${ARGN} PATH_SUFFIXES lib lib64)
+  if(${library}_INCLUDE AND ${library}_LIBRARY)
+    target_include_directories(${target} SYSTEM PRIVATE ${${library}_INCLUDE})
+    target_link_libraries(${target} PRIVATE ${${library}_LIBRARY})
+    target_compile_definitions(${target} PRIVATE ${macro})
+  else()
+    message(STATUS "${target} goes without ${library}")
+  endif()
+endfunction()
+
+if(NOT FIRN_GPU)
+  return()
+endif()
+
+find_package(OpenCL QUIET)
+if(OpenCL_FOUND)
+  firn_add_driver(opencl opencl.c opencl_devices.c ../../onednn.c)
+  target_include_directories(firn-opencl SYSTEM PRIVATE ${dnnl_h_INCLUDE})
+  target_link_libraries(firn-opencl PRIVATE OpenCL::OpenCL ${dnnl_h_LIBRARY})
+endif()
+
+find_package(CUDAToolkit QUIET)
+if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)
+  firn_add_driver(cuda vendor.c vendor_libraries.c)
+  target_compile_definitions(firn-cuda PRIVATE FIRN_CUDA)
+  target_link_libraries(firn-cuda PRIVATE CUDA::cudart CUDA::cuda_driver CUDA::nvrtc)
+  set(cuda_root ${CUDAToolkit_BIN_DIR}/..)
+  firn_use_optional(firn-cuda FIRN_BLAS cublas_v2.h cublas ${cuda_root})
+  if(MPI_C_FOUND)
+    firn_use_optional(firn-cuda FIRN_COLLECTIVES nccl.h nccl ${cuda_root} $ENV{NCCL_ROOT} $ENV{NCCL_HOME})
+  endif()
+endif()
+
+set(rocm_roots ${ROCM_PATH} $ENV{ROCM_PATH} /opt/rocm)
+find_path(hip_INCLUDE hip/hiprtc.h HINTS ${rocm_roots} PATH_SUFFIXES include)
+find_library(hip_LIBRARY amdhip64 HINTS ${rocm_roots} PATH_SUFFIXES lib)
+if(hip_INCLUDE AND hip_LIBRARY)
+  firn_add_driver(hip vendor.c vendor_libraries.c)
+  target_compile_definitions(firn-hip PRIVATE FIRN_HIP)
+  target_include_directories(firn-hip SYSTEM PRIVATE ${hip_INCLUDE})
+  # Before ROCm 5.3, the runtime's library held the compiler too.
+  find_library(hiprtc_LIBRARY hiprtc HINTS ${rocm_roots} PATH_SUFFIXES lib)
+  target_link_libraries(firn-hip PRIVATE $<$<BOOL:${hiprtc_LIBRARY}>:${hiprtc_LIBRARY}> ${hip_LIBRARY})
+  firn_use_optional(firn-hip FIRN_BLAS hipblas/hipblas.h hipblas ${rocm_roots})
+  if(MPI_C_FOUND)
+    firn_use_optional(firn-hip FIRN_COLLECTIVES rccl/rccl.h rccl ${rocm_roots})
+  endif()
+endif()

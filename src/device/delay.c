@@ -1,0 +1,190 @@
+// A test mode that runs queued work as late as the waits allow, so that a missing one changes
+// results.
+//
+// Nothing runs until the host waits. FIRN_DELAY=transfers then holds the side streams back as long
+// as it can, and FIRN_DELAY=compute holds stream 0 back. Around the CPU it also stands in for NCCL.
+#include "device/backend.h"
+
+#include "base/alloc.h"
+
+typedef enum { WORK_OPERATION, WORK_AWAIT, WORK_TRANSFER } WorkKind;
+
+// So many pieces of work of that stream.
+typedef struct {
+    int stream;
+    int64_t count;
+} Position;
+
+typedef struct {
+    WorkKind kind;
+    KernelContext context;
+    Op op;
+    Position awaited;
+    Message *messages; // NULL once they are under way
+    int64_t message_count;
+    int channel;
+} Work;
+
+typedef struct {
+    Work *items;
+    int64_t count, capacity, next;
+    int64_t added, finished;
+} WorkQueue;
+
+typedef struct {
+    Backend inner;
+    const Peers *peers;
+    bool holds_transfers;
+    WorkQueue queues[STREAMS];
+    Position events[EVENTS];
+} Delay;
+
+static void add_work(const KernelContext *context, Work work) {
+    Delay *delay = context->state;
+    WorkQueue *queue = &delay->queues[context->stream];
+    work.context = (KernelContext){delay->inner.state, context->workspace, context->error};
+    queue->items = alloc_grow(queue->items, &queue->capacity, queue->count + 1, sizeof work);
+    queue->items[queue->count++] = work;
+    queue->added++;
+}
+
+static void run_later(const KernelContext *context, const Op *op) {
+    add_work(context, (Work){WORK_OPERATION, .op = *op});
+}
+
+static void record(const KernelContext *context, int event) {
+    Delay *delay = context->state;
+    delay->events[event] = (Position){context->stream, delay->queues[context->stream].added};
+}
+
+static void await(const KernelContext *context, int event) {
+    add_work(context, (Work){WORK_AWAIT, .awaited = ((Delay *)context->state)->events[event]});
+}
+
+static void transfer(const KernelContext *context, int channel, const Message *messages,
+                     int64_t count) {
+    Message *copy = memcpy(alloc_zeroed(count, sizeof *copy), messages, count * sizeof *copy);
+    add_work(context,
+             (Work){WORK_TRANSFER, .messages = copy, .message_count = count, .channel = channel});
+}
+
+static bool try_transfer(const Peers *peers, int stream, Work *work) {
+    for (int64_t i = 0; work->messages && i < work->message_count; i++) {
+        Tensor tensor = work->messages[i].tensor;
+        peers->post(peers->context, stream, work->channel, work->messages[i],
+                    (char *)tensor.buffer->handle + tensor.offset);
+    }
+    free(work->messages);
+    work->messages = NULL;
+    return peers->has_arrived(peers->context, stream);
+}
+
+// Whether the stream has finished another piece of work.
+static bool step(Delay *delay, int stream) {
+    WorkQueue *queue = &delay->queues[stream];
+    if (queue->next == queue->count)
+        return false;
+    Work *work = &queue->items[queue->next];
+    if ((work->kind == WORK_AWAIT &&
+         delay->queues[work->awaited.stream].finished < work->awaited.count) ||
+        (work->kind == WORK_TRANSFER && !try_transfer(delay->peers, stream, work)))
+        return false;
+    if (work->kind == WORK_OPERATION && work->context.error->kind == ERROR_NONE)
+        delay->inner.kernels[work->op.kind].run(&work->context, &work->op);
+    queue->finished++;
+    if (++queue->next == queue->count)
+        queue->next = queue->count = 0;
+    return true;
+}
+
+static bool step_sides(Delay *delay) {
+    bool any = false;
+    for (int stream = 1; stream < STREAMS; stream++)
+        any |= step(delay, stream);
+    return any;
+}
+
+static bool wait_for_work(void *state, bool may_block, Error *error) {
+    Delay *delay = state;
+    while (delay->queues[0].count > 0)
+        if (!(delay->holds_transfers ? step(delay, 0) || step_sides(delay)
+                                     : step_sides(delay) || step(delay, 0)))
+            return false;
+    return !delay->inner.wait || delay->inner.wait(delay->inner.state, may_block, error);
+}
+
+static bool join(void *state, const Peers *peers, Error *error) {
+    (void)error;
+    ((Delay *)state)->peers = peers;
+    return true;
+}
+
+#define INNER (((const Delay *)state)->inner)
+
+static int64_t workspace(const void *state, const Op *op) {
+    return INNER.kernels[op->kind].workspace(INNER.state, op);
+}
+
+static int64_t free_bytes(const void *state) {
+    return INNER.free_bytes(INNER.state);
+}
+
+static bool allocate(void *state, Buffer *buffer, Error *error) {
+    return INNER.allocate(INNER.state, buffer, error);
+}
+
+static void release(void *state, Buffer *buffer) {
+    INNER.release(INNER.state, buffer);
+}
+
+static void *pin(void *state, int64_t bytes) {
+    return INNER.pin ? INNER.pin(INNER.state, bytes) : malloc(bytes);
+}
+
+static void unpin(void *state, void *bytes) {
+    if (INNER.unpin)
+        INNER.unpin(INNER.state, bytes);
+    else
+        free(bytes);
+}
+
+static const char *step_down(void *state, const Op *op, char description[DESCRIPTION_BYTES]) {
+    return INNER.step_down(INNER.state, op, description);
+}
+
+static void close_delay(void *state) {
+    if (INNER.close)
+        INNER.close(INNER.state);
+    for (int stream = 0; stream < STREAMS; stream++)
+        free(((Delay *)state)->queues[stream].items);
+    free(state);
+}
+
+bool delay_backend(Backend *backend, Error *error) {
+    const char *mode = getenv("FIRN_DELAY");
+    if (!mode || !*mode)
+        return true;
+    if (strcmp(mode, "transfers") != 0 && strcmp(mode, "compute") != 0)
+        return fail_input(error, "FIRN_DELAY is \"%s\". Give transfers or compute, or unset it.",
+                          mode);
+    Delay *delay = alloc_zeroed(1, sizeof *delay);
+    *delay = (Delay){*backend, .holds_transfers = strcmp(mode, "transfers") == 0};
+    for (OpKind kind = 0; kind < OP_KINDS; kind++)
+        backend->kernels[kind] =
+            (Kernel){run_later, backend->kernels[kind].workspace ? workspace : NULL};
+    backend->state = delay;
+    backend->can_join = !backend->wait;
+    backend->free_bytes = free_bytes;
+    backend->allocate = allocate;
+    backend->release = release;
+    backend->close = close_delay;
+    backend->wait = wait_for_work;
+    backend->pin = pin;
+    backend->unpin = unpin;
+    backend->step_down = backend->step_down ? step_down : NULL;
+    backend->join = join;
+    backend->transfer = transfer;
+    backend->record = record;
+    backend->await = await;
+    return true;
+}

@@ -1,0 +1,196 @@
+// Puts the GPU back end together over one of the drivers.
+#include "device/gpu/gpu.h"
+
+#include "base/console.h"
+#include "base/files.h"
+#include "device/gpu/modules.h"
+#include "device/reference/host.h"
+
+#include <stdio.h>
+
+// For the vendor's libraries, compiled code and the collectives' buffers.
+static const int64_t driver_reserve = 1 << 30;
+
+static void run(const KernelContext *context, const Op *op) {
+    Gpu *gpu = context->state;
+    gpu->operations[op->kind](&(Job){gpu, context}, op);
+}
+
+static int64_t workspace(const void *state, const Op *op) {
+    Job job = {(Gpu *)state};
+    job.gpu->operations[op->kind](&job, op);
+    return job.workspace_bytes;
+}
+
+static int64_t free_bytes(const void *state) {
+    const Gpu *gpu = state;
+    int64_t bytes = gpu->driver->free_bytes(gpu->context);
+    return gpu->info.is_gpu ? size_max(bytes - driver_reserve * (gpu->info.collectives ? 2 : 1), 0)
+                            : size_min(bytes, host_free_bytes(NULL));
+}
+
+static bool allocate(void *state, Buffer *buffer, Error *error) {
+    const Gpu *gpu = state;
+    buffer->handle = gpu->driver->allocate(gpu->context, buffer->size, error);
+    if (!buffer->handle)
+        error_context(error, "can't allocate %s on %s", label_bytes(buffer->size).text,
+                      gpu->info.name);
+    return buffer->handle != NULL;
+}
+
+#define DRIVER (((const Gpu *)state)->driver)
+#define CONTEXT (((const Gpu *)state)->context)
+
+static void release(void *state, Buffer *buffer) {
+    DRIVER->release(CONTEXT, buffer->handle);
+}
+
+static bool wait_for_stream(void *state, bool may_block, Error *error) {
+    return DRIVER->wait(CONTEXT, may_block, error);
+}
+
+static void *pin(void *state, int64_t bytes) {
+    return DRIVER->pin(CONTEXT, bytes);
+}
+
+static void unpin(void *state, void *bytes) {
+    DRIVER->unpin(CONTEXT, bytes);
+}
+
+static bool join(void *state, const Peers *peers, Error *error) {
+    return DRIVER->join(CONTEXT, peers, error);
+}
+
+static void transfer(const KernelContext *context, int channel, const Message *messages,
+                     int64_t count) {
+    const void *state = context->state;
+    DRIVER->transfer(CONTEXT, context->stream, channel, messages, count, context->error);
+}
+
+static void record(const KernelContext *context, int event) {
+    const void *state = context->state;
+    DRIVER->record(CONTEXT, context->stream, event, context->error);
+}
+
+static void await(const KernelContext *context, int event) {
+    const void *state = context->state;
+    DRIVER->await(CONTEXT, context->stream, event, context->error);
+}
+
+static void close_gpu(void *state) {
+    Gpu *gpu = state;
+    if (gpu->context)
+        gpu->driver->close(gpu->context);
+    free(gpu->loaded);
+    free(gpu->cache_folder);
+    free(gpu);
+}
+
+static const char *instruction_of(const Gpu *gpu) {
+    return gpu->info.width == 16 ? "DPAS" : gpu->info.width == 32 ? "mma.sync" : "MFMA";
+}
+
+static void describe(const Gpu *gpu, char description[DESCRIPTION_BYTES]) {
+    const GpuInfo *info = &gpu->info;
+    snprintf(description, DESCRIPTION_BYTES,
+             "%s, %s: %s%s fused attention, %s of %d, products by %s", info->name, info->compiler,
+             gpu->tile_mode == TILE_EMULATED ? "emulated " : "",
+             gpu->tile_mode == TILE_PORTABLE ? "portable" : instruction_of(gpu),
+             info->has_sub_groups ? "sub-groups" : "emulated sub-groups", info->width,
+             gpu->uses_library ? info->library : "firn");
+}
+
+static const char *step_down(void *state, const Op *op, char description[DESCRIPTION_BYTES]) {
+    Gpu *gpu = state;
+    OpKind kind = op->kind;
+    const char *given_up = NULL;
+    if (kind == OP_MATMUL && gpu->uses_library && !tensor_exists(op->matmul.group_starts)) {
+        gpu->uses_library = false;
+        given_up = gpu->info.library;
+    } else if (gpu->tile_mode == TILE_MATRIX &&
+               (kind == OP_MATMUL || kind == OP_ATTENTION || kind == OP_ATTENTION_BACKWARD)) {
+        gpu->tile_mode = TILE_PORTABLE;
+        given_up = instruction_of(gpu);
+    }
+    describe(gpu, description);
+    return given_up;
+}
+
+// The index of the variable's value among the words, or `otherwise` if it is unset.
+static bool read_choice(const char *variable, const char *const words[3], int otherwise,
+                        int *choice, Error *error) {
+    const char *value = getenv(variable);
+    *choice = otherwise;
+    for (int i = 0; value && i < 3; i++)
+        if (strcmp(value, words[i]) == 0) {
+            *choice = i;
+            return true;
+        }
+    return !value || !*value ||
+           fail_input(error, "%s is \"%s\". Give %s, %s or %s, or unset it.", variable, value,
+                      words[0], words[1], words[2]);
+}
+
+static bool open_gpu(Gpu *gpu, const char *name, DeviceRequest request, Error *error) {
+    static const char *const widths[] = {"16", "32", "64"};
+    static const char *const tiles[] = {"portable", "emulated", "matrix"};
+    int width = 0;
+    int tile = 0;
+    if (!read_choice("FIRN_GPU_WIDTH", widths, -1, &width, error) ||
+        !(gpu->driver = gpu_module_load(name, error)))
+        return false;
+    gpu->context = gpu->driver->open((GpuRequest){request.local_rank, request.local_ranks,
+                                                  strcmp(request.name, "auto") == 0,
+                                                  width < 0 ? 0 : 16 << width},
+                                     &gpu->info, error);
+    if (!gpu->context ||
+        !read_choice("FIRN_GPU_TILE", tiles,
+                     gpu->info.has_matrix_tile ? TILE_MATRIX : TILE_PORTABLE, &tile, error))
+        return false;
+    gpu->tile_mode = (TileMode)tile;
+    gpu->uses_library = gpu->info.library != NULL;
+    gpu->cache_folder = request.cache_folder ? path_join(request.cache_folder, "kernels") : NULL;
+    gpu_add_elementwise(gpu->operations);
+    gpu_add_rows(gpu->operations);
+    gpu_add_products(gpu->operations);
+    return true;
+}
+
+bool gpu_backend_open(Backend *backend, DeviceRequest request, Error *error) {
+    bool is_auto = strcmp(request.name, "auto") == 0;
+    const char *name = is_auto ? gpu_present_under("/") : request.name;
+    if (!name)
+        return true;
+    Gpu *gpu = alloc_zeroed(1, sizeof *gpu);
+    if (!open_gpu(gpu, name, request, error)) {
+        close_gpu(gpu);
+        error->kind = ERROR_INPUT;
+        error_context(error, "device %s", name);
+        if (is_auto)
+            console_warning(
+                "THIS MACHINE HAS A GPU, BUT THE CPU WILL DO THE WORK. %s Set device: cpu if "
+                "you mean that.",
+                error->message);
+        return is_auto;
+    }
+    *backend = (Backend){.state = gpu,
+                         .has_bf16 = gpu->info.has_matrix_tile,
+                         .shares_host_memory = !gpu->info.is_gpu,
+                         .can_join = gpu->info.collectives != NULL,
+                         .free_bytes = free_bytes,
+                         .allocate = allocate,
+                         .release = release,
+                         .close = close_gpu,
+                         .wait = wait_for_stream,
+                         .pin = pin,
+                         .unpin = unpin,
+                         .step_down = step_down,
+                         .join = join,
+                         .transfer = transfer,
+                         .record = record,
+                         .await = await};
+    for (OpKind kind = 0; kind < OP_KINDS; kind++)
+        backend->kernels[kind] = (Kernel){run, workspace};
+    describe(gpu, backend->description);
+    return true;
+}

@@ -1,0 +1,72 @@
+// What the GPU back end asks of a vendor's API. Each driver is a module of its own, so that firn
+// starts on a machine that lacks the vendor's libraries.
+//
+// Calls that return nothing report a failure in `error`, and leave it alone otherwise.
+#pragma once
+
+#include "base/strings.h"
+#include "device/backend.h"
+
+typedef struct GpuContext GpuContext;
+
+typedef struct {
+    char name[128];
+    char target[64];                   // what code is compiled for, such as sm_90
+    char compiler[128];                // with its version
+    const char *dialect;               // FIRN_OPENCL, FIRN_CUDA or FIRN_HIP
+    const char *library, *collectives; // for products and between GPUs; NULL for none
+    int width;                         // of a sub-group
+    bool has_sub_groups, has_matrix_tile, is_gpu;
+    int64_t shared_bytes; // the most for a group
+} GpuInfo;
+
+typedef struct {
+    int local_rank, local_ranks;
+    bool only_discrete; // else a CPU or an integrated GPU will do where there is none
+    int width;          // if not 0, the one to use
+} GpuRequest;
+
+typedef struct {
+    const void *value; // of a buffer: the address of its handle, which may be NULL
+    size_t size;
+} KernelArgument;
+
+enum { MOST_KERNEL_ARGUMENTS = 40 };
+
+typedef struct {
+    void *kernel;
+    int64_t groups[3];
+    int threads, arena_bytes;
+    KernelArgument arguments[MOST_KERNEL_ARGUMENTS];
+    int argument_count;
+} KernelLaunch;
+
+typedef struct {
+    const char *version; // FIRN_VERSION
+    GpuContext *(*open)(GpuRequest request, GpuInfo *info, Error *error);
+    void (*close)(GpuContext *context); // and all its programs and kernels
+    int64_t (*free_bytes)(GpuContext *context);
+    void *(*allocate)(GpuContext *context, int64_t bytes, Error *error); // zeroed
+    void (*release)(GpuContext *context, void *handle);
+    void *(*pin)(GpuContext *context, int64_t bytes);
+    void (*unpin)(GpuContext *context, void *bytes);
+    // CUDA and HIP need no context for it.
+    bool (*compile)(GpuContext *context, const GpuInfo *info, const char *source, Text *binary,
+                    Error *error);
+    void *(*load)(GpuContext *context, const Text *binary, Error *error);
+    void *(*find_kernel)(GpuContext *context, void *program, const char *name, int arena_bytes,
+                         Error *error);
+    void (*launch)(GpuContext *context, int stream, const KernelLaunch *launch, Error *error);
+    void (*copy)(GpuContext *context, const Op *upload_or_download, Error *error);
+    // A product without groups or bias, by the library. False if that doesn't take it.
+    bool (*multiply)(GpuContext *context, const MatmulArgs *args, Error *error);
+    bool (*wait)(GpuContext *context, bool may_block, Error *error); // as Backend.wait
+    // Only with GpuInfo.collectives:
+    bool (*join)(GpuContext *context, const Peers *peers, Error *error);
+    void (*transfer)(GpuContext *context, int stream, int channel, const Message *messages,
+                     int64_t count, Error *error);
+    void (*record)(GpuContext *context, int stream, int event, Error *error);
+    void (*await)(GpuContext *context, int stream, int event, Error *error);
+} GpuDriver;
+
+extern const GpuDriver firn_gpu_driver; // what a module exports

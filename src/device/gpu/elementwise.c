@@ -1,0 +1,158 @@
+// The operations that kernels/elementwise.cl serves, and copies between host and device.
+#include "device/gpu/gpu.h"
+#include "device/reference/dropout.h"
+
+#include <math.h>
+
+enum { MOST_PARTIAL_SUMS = 256 };
+
+Groups gpu_groups_for_quads(Tensor tensor) {
+    return (Groups){size_divide_up(tensor.rows * size_divide_up(tensor.cols, 4),
+                                   program_plain(FILE_ELEMENTWISE).threads),
+                    1, 1};
+}
+
+// With a thread for each quad of `tensor`.
+#define OVER(tensor, name, ...)                                                                    \
+    LAUNCH(job, program_plain(FILE_ELEMENTWISE), name, gpu_groups_for_quads(tensor), __VA_ARGS__)
+
+static void copy(Job *job, const Op *op) {
+    Tensor tensor = op->kind == OP_UPLOAD ? op->upload.to : op->download.from;
+    if (job->context && tensor_count(tensor) > 0)
+        job->gpu->driver->copy(job->gpu->context, op, job->context->error);
+}
+
+void gpu_add(Job *job, AddArgs args) {
+    OVER(args.out, "add", T(args.out), T(args.x), T(args.addend));
+}
+
+static void zero(Job *job, const Op *op) {
+    gpu_add(job, (AddArgs){op->zero.out});
+}
+
+static void add(Job *job, const Op *op) {
+    gpu_add(job, op->add);
+}
+
+static void gather_rows(Job *job, const Op *op) {
+    const GatherRowsArgs *args = &op->gather_rows;
+    OVER(args->out, "gather_rows", T(args->out), T(args->table), T(args->indices),
+         I(args->accumulate), I(args->first_index));
+}
+
+static void scatter_rows(Job *job, const Op *op) {
+    const ScatterRowsArgs *args = &op->scatter_rows;
+    Tensor chains = gpu_chain_rows(job, args->indices);
+    OVER(args->x, "scatter_rows", T(args->table), T(args->x), T(args->indices), T(chains),
+         I(args->skipped), I(args->first_index));
+}
+
+Tensor gpu_take_partial_sums(Job *job, int64_t rows, int64_t cols) {
+    return job_take(job, TYPE_F32, size_min(size_divide_up(rows, 16), MOST_PARTIAL_SUMS), cols);
+}
+
+void gpu_sum_rows(Job *job, Tensor total, Tensor x) {
+    Tensor sums = gpu_take_partial_sums(job, x.rows, x.cols);
+    OVER(sums, "sum_rows", T(sums), T(x), I(false));
+    OVER(total, "sum_rows", T(total), T(sums), I(true));
+}
+
+static void sum_rows(Job *job, const Op *op) {
+    gpu_sum_rows(job, op->sum_rows.total, op->sum_rows.x);
+}
+
+static void rotate(Job *job, const Op *op) {
+    const RotateArgs *args = &op->rotate;
+    Tensor pairs = {.rows = tensor_count(args->x) / args->head_size, .cols = args->table.cols / 2};
+    OVER(pairs, "rotate_heads", T(args->x), T(args->table), T(args->positions), I(args->head_size),
+         F(args->inverse ? -1 : 1));
+}
+
+static void activate(Job *job, const Op *op) {
+    const ActivateArgs *args = &op->activate;
+    OVER(args->x, "activate", T(args->out), T(args->x), T(args->factor), I(args->function));
+}
+
+static void activate_backward(Job *job, const Op *op) {
+    const ActivateBackwardArgs *args = &op->activate_backward;
+    OVER(args->x, "activate_backward", T(args->x), T(args->factor), T(args->d_out), T(args->d_x),
+         T(args->d_factor), I(args->function));
+}
+
+static void dropout(Job *job, const Op *op) {
+    const DropoutArgs *args = &op->dropout;
+    OVER(args->x, "dropout", T(args->out), T(args->x), T(args->sample_keys), T(args->positions),
+         I(args->key), I(dropout_threshold(args->probability)), F(1 / (1 - args->probability)),
+         I(args->accumulate), I(args->first_col));
+}
+
+static void scale_rows(Job *job, const Op *op) {
+    const ScaleRowsArgs *args = &op->scale_rows;
+    OVER(args->x, "scale_rows", T(args->out), T(args->x), T(args->factors));
+}
+
+static void convolve(Job *job, const Op *op) {
+    const ConvolveArgs *args = &op->convolve;
+    OVER(args->out, "convolve", T(args->out), T(args->x), T(args->taps), T(args->positions),
+         I(args->transposed));
+}
+
+static void convolve_taps(Job *job, const Op *op) {
+    const ConvolveTapsArgs *args = &op->convolve_taps;
+    Tensor sums = gpu_take_partial_sums(job, args->x.rows, tensor_count(args->d_taps));
+    Groups groups = gpu_groups_for_quads(tensor_cols(sums, 0, args->x.cols));
+    groups.y = args->d_taps.cols;
+    LAUNCH(job, program_plain(FILE_ELEMENTWISE), "convolve_taps", groups, T(sums), T(args->x),
+           T(args->d_out), T(args->positions));
+    gpu_sum_rows(job, as_row(args->d_taps), sums);
+}
+
+static void delta_gates(Job *job, const Op *op) {
+    const DeltaGatesArgs *args = &op->delta_gates;
+    OVER(args->a, "delta_gates", T(args->gates), T(args->a), T(args->b), T(args->log_rates),
+         T(args->biases));
+}
+
+static void delta_gates_backward(Job *job, const Op *op) {
+    const DeltaGatesBackwardArgs *args = &op->delta_gates_backward;
+    const DeltaGatesArgs *forward = &args->forward;
+    int64_t heads = forward->a.cols;
+    Tensor terms = job_take(job, TYPE_F32, forward->a.rows, 2 * heads);
+    OVER(forward->a, "delta_gates_backward", T(forward->gates), T(forward->a),
+         T(forward->log_rates), T(forward->biases), T(args->d_gates), T(args->d_a), T(args->d_b),
+         T(terms));
+    if (tensor_exists(args->d_log_rates))
+        gpu_sum_rows(job, args->d_log_rates, tensor_cols(terms, 0, heads));
+    if (tensor_exists(args->d_biases))
+        gpu_sum_rows(job, args->d_biases, tensor_cols(terms, heads, heads));
+}
+
+static void adamw(Job *job, const Op *op) {
+    const AdamwArgs *args = &op->adamw;
+    double step = (double)args->step;
+    OVER(as_row(args->weights), "adamw", T(as_row(args->weights)), T(as_row(args->gradient)),
+         T(as_row(args->mean)), T(as_row(args->variance)), T(as_row(args->rounded)),
+         F(args->gradient_scale), F(1 - args->beta1), F(args->beta2), F(1 - args->beta2),
+         F(1 - args->learning_rate * args->weight_decay),
+         F(args->learning_rate / (1 - pow(args->beta1, step))),
+         F(1 / sqrt(1 - pow(args->beta2, step))), F(args->epsilon));
+}
+
+void gpu_add_elementwise(GpuOperation **operations) {
+    operations[OP_UPLOAD] = operations[OP_DOWNLOAD] = copy;
+    operations[OP_ZERO] = zero;
+    operations[OP_ADD] = add;
+    operations[OP_GATHER_ROWS] = gather_rows;
+    operations[OP_SCATTER_ROWS] = scatter_rows;
+    operations[OP_SUM_ROWS] = sum_rows;
+    operations[OP_ROTATE] = rotate;
+    operations[OP_ACTIVATE] = activate;
+    operations[OP_ACTIVATE_BACKWARD] = activate_backward;
+    operations[OP_DROPOUT] = dropout;
+    operations[OP_SCALE_ROWS] = scale_rows;
+    operations[OP_CONVOLVE] = convolve;
+    operations[OP_CONVOLVE_TAPS] = convolve_taps;
+    operations[OP_DELTA_GATES] = delta_gates;
+    operations[OP_DELTA_GATES_BACKWARD] = delta_gates_backward;
+    operations[OP_ADAMW] = adamw;
+}

@@ -1,0 +1,390 @@
+// The gated delta rule in chunks, all in f32; cpu/vector/delta_rule.h has the formulas and names.
+//
+// What doesn't involve the state runs for all chunks at once. The state then goes through a
+// sample's chunks in turn, in shared memory, with a group for each head and each 32 of its value
+// channels. Everything is products of 32 x 32 blocks, of which each of the 256 threads has one
+// quad.
+
+#define CHUNK 32
+#define PITCH (CHUNK + 1)
+#define BLOCK (CHUNK * PITCH)
+#define ROW (THREAD / 8)
+#define COL (THREAD % 8 * 4)
+
+// Runs at least once. With barriers in loops that might not, PoCL takes minutes to compile.
+#define EACH_BLOCK(first, count)                                                                   \
+    for (i64 first = 0, more = 1; more; first += CHUNK, more = first < (count))
+
+// A token's and head's columns in `squares`: its rows of three matrices, then G.
+enum {
+    INVERSE = 0,
+    SCORES = CHUNK,
+    OVERLAPS = 2 * CHUNK,
+    SUM = 3 * CHUNK,
+    SQUARE_COLS = 3 * CHUNK + 8
+};
+enum { PLAIN = 0, LEFT_TRANSPOSED = 1, RIGHT_TRANSPOSED = 2 };
+
+FUNCTION void put(SHARED float *block, Quad quad) {
+    EACH(i, 4)
+        block[ROW * PITCH + COL + i] = quad.at[i];
+}
+
+FUNCTION Quad own_quad(SHARED const float *block) {
+    Quad quad;
+    EACH(i, 4)
+        quad.at[i] = block[ROW * PITCH + COL + i];
+    return quad;
+}
+
+FUNCTION Quad product(SHARED const float *a, SHARED const float *b, int form) {
+    Quad sum = quad_of(0);
+    EACH(k, CHUNK) {
+        float left = a[form & LEFT_TRANSPOSED ? k * PITCH + ROW : ROW * PITCH + k];
+        EACH(i, 4)
+            sum.at[i] +=
+                left * b[form & RIGHT_TRANSPOSED ? (COL + i) * PITCH + k : k * PITCH + COL + i];
+    }
+    return sum;
+}
+
+// One value head's share of a chunk's tokens.
+typedef struct {
+    i64 first, count, head, heads;
+    i64 keys, values, key_head;
+} Chunk;
+
+FUNCTION Chunk chunk_of(i64 first, i64 count, i64 head, View k, View v, View gates, i64 keys) {
+    i64 heads = gates.cols / 2;
+    Chunk chunk = {first,          greatest(least(count, CHUNK), 0), head, heads, keys,
+                   v.cols / heads, head / (heads / (k.cols / keys))};
+    return chunk;
+}
+
+FUNCTION View chunk_part(Chunk chunk, View view, i64 first_col, i64 cols) {
+    return view_cols(view_rows(view, chunk.first, view.type ? chunk.count : 0), first_col, cols);
+}
+
+#define KEYED(view) chunk_part(chunk, view, chunk.key_head *chunk.keys, chunk.keys)
+#define VALUED(view) chunk_part(chunk, view, chunk.head *chunk.values, chunk.values)
+#define SQUARE(part) chunk_part(chunk, squares, chunk.head *SQUARE_COLS + (part), CHUNK)
+
+// The state, or its gradient, between a sample's chunks, before the token `first`. No two such
+// places are closer than a chunk. At a sample's ends it is zero, and not stored.
+FUNCTION View state_at(Chunk chunk, View states, i64 first, bool is_inside) {
+    return view_rows(states, (first / CHUNK * chunk.heads + chunk.head) * chunk.keys,
+                     is_inside && states.type ? chunk.keys : 0);
+}
+
+// Of this thread's token; zero past the chunk's end, but for `all`.
+typedef struct {
+    float strength, kept, lasting, all; // beta, e^G, e^(G[last] - G) and e^G[last]
+} Decay;
+
+FUNCTION Decay decay_of(Chunk chunk, View gates, View squares) {
+    float last = chunk.count > 0 ? get(SQUARE(SUM), chunk.count - 1, 0) : 0;
+    Decay decay = {0, 0, 0, exp(last)};
+    if (ROW < chunk.count) {
+        float sum = get(SQUARE(SUM), ROW, 0);
+        decay.strength = get(gates, chunk.first + ROW, chunk.heads + chunk.head);
+        decay.kept = exp(sum);
+        decay.lasting = exp(last - sum);
+    }
+    return decay;
+}
+
+// This thread's quad of L. It is masked before the exponential, which would overflow.
+FUNCTION Quad decays_of(Chunk chunk, SHARED const float *sums) {
+    Quad quad;
+    EACH(i, 4)
+        quad.at[i] = COL + i <= ROW && ROW < chunk.count ? exp(sums[ROW] - sums[COL + i]) : 0;
+    return quad;
+}
+
+// GROUP_X is a chunk's slot, and GROUP_Y the head.
+KERNEL delta_squares(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gates), TENSOR(starts),
+                     TENSOR(squares), i64 keys) {
+    SHARED_ARRAY float a[BLOCK], b[BLOCK], logs[CHUNK], sums[CHUNK], strengths[CHUNK];
+    View OPEN(q), OPEN(k), OPEN(v), OPEN(gates), OPEN(starts), OPEN(squares);
+    Piece piece = piece_in_slot(starts, GROUP_X, CHUNK);
+    Chunk chunk = chunk_of(piece.first, piece.count, GROUP_Y, k, v, gates, keys);
+    if (THREAD < CHUNK) {
+        logs[THREAD] = THREAD < chunk.count ? get(gates, chunk.first + THREAD, chunk.head) : 0;
+        strengths[THREAD] =
+            THREAD < chunk.count ? get(gates, chunk.first + THREAD, chunk.heads + chunk.head) : 0;
+    }
+    sync_group();
+    if (THREAD < chunk.count) {
+        float sum = 0;
+        for (int t = 0; t <= THREAD; t++)
+            sum += logs[t];
+        set(SQUARE(SUM), THREAD, 0, sums[THREAD] = sum);
+    }
+    Quad scores = quad_of(0);
+    Quad overlaps = quad_of(0);
+    EACH_BLOCK(key, keys) {
+        put(a, load(KEYED(q), ROW, key + COL));
+        put(b, load(KEYED(k), ROW, key + COL));
+        sync_group();
+        scores = quad_sum(scores, product(a, b, RIGHT_TRANSPOSED));
+        overlaps = quad_sum(overlaps, product(b, b, RIGHT_TRANSPOSED));
+        sync_group();
+    }
+    Quad decays = decays_of(chunk, sums);
+    EACH(i, 4) {
+        scores.at[i] *= decays.at[i];
+        overlaps.at[i] *= decays.at[i];
+    }
+    store(SQUARE(SCORES), ROW, COL, scores);
+    store(SQUARE(OVERLAPS), ROW, COL, overlaps);
+    put(a, overlaps);
+    sync_group();
+    // Forward substitution, in which no column of the inverse needs another.
+    for (int t = 0; THREAD < CHUNK && t < CHUNK; t++) {
+        float sum = 0;
+        for (int s = 0; s < t; s++)
+            sum += a[t * PITCH + s] * b[s * PITCH + THREAD];
+        b[t * PITCH + THREAD] = (t == THREAD) - strengths[t] * sum;
+    }
+    sync_group();
+    store(SQUARE(INVERSE), ROW, COL, own_quad(b));
+}
+
+// The next two have GROUP_X for the sample, GROUP_Y for the head, and GROUP_Z for its channels.
+#define VALUE_COL (GROUP_Z * CHUNK + COL)
+
+// The chunk's rows of q or k, times the state.
+FUNCTION Quad through_state(View rows, SHARED float *state, SHARED float *room, i64 keys) {
+    Quad sum = quad_of(0);
+    EACH_BLOCK(key, keys) {
+        put(room, load(rows, ROW, key + COL));
+        sync_group();
+        sum = quad_sum(sum, product(room, state + key * PITCH, PLAIN));
+        sync_group();
+    }
+    return sum;
+}
+
+// state = kept * state + rows^T changes
+FUNCTION void add_to_state(SHARED float *state, float kept, View rows, Quad changes,
+                           SHARED float *room, i64 keys) {
+    put(room + BLOCK, changes);
+    EACH_BLOCK(key, keys) {
+        put(room, load(rows, ROW, key + COL));
+        sync_group();
+        put(state + key * PITCH, quad_sum(quad_scaled(own_quad(state + key * PITCH), kept),
+                                          product(room, room + BLOCK, LEFT_TRANSPOSED)));
+        sync_group();
+    }
+}
+
+FUNCTION Quad square_times(View square, Quad right, int form, SHARED float *room) {
+    put(room, load(square, ROW, COL));
+    put(room + BLOCK, right);
+    sync_group();
+    Quad result = product(room, room + BLOCK, form);
+    sync_group();
+    return result;
+}
+
+FUNCTION void store_state(View to, SHARED float *state, i64 keys) {
+    EACH_BLOCK(key, keys)
+        store(to, key + ROW, VALUE_COL, own_quad(state + key * PITCH));
+}
+
+// Sets `out`, and for the backward pass `states`, `missed` and `changes`, where they are present.
+KERNEL delta_forward(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gates), TENSOR(starts),
+                     TENSOR(squares), TENSOR(out), TENSOR(memory), TENSOR(states), TENSOR(missed),
+                     TENSOR(changes), i64 keys) {
+    SHARED_ARENA(arena);
+    SHARED_ARRAY float room[2 * BLOCK];
+    View OPEN(q), OPEN(k), OPEN(v), OPEN(gates), OPEN(starts), OPEN(squares), OPEN(out),
+        OPEN(memory), OPEN(states), OPEN(missed), OPEN(changes);
+    SHARED float *state = (SHARED float *)arena;
+    memory = view_rows(memory, GROUP_Y * keys, memory.type ? keys : 0);
+    EACH_BLOCK(key, keys)
+        put(state + key * PITCH, load(memory, key + ROW, VALUE_COL));
+    i64 start = indices_of(starts)[GROUP_X];
+    i64 end = indices_of(starts)[GROUP_X + 1];
+    EACH_BLOCK(done, end - start) {
+        i64 first = start + done;
+        Chunk chunk = chunk_of(first, end - first, GROUP_Y, k, v, gates, keys);
+        Decay decay = decay_of(chunk, gates, squares);
+        store_state(state_at(chunk, states, first, first > start), state, keys);
+        Quad miss = quad_sum(load(VALUED(v), ROW, VALUE_COL),
+                             quad_scaled(through_state(KEYED(k), state, room, keys), -decay.kept));
+        Quad change = square_times(SQUARE(INVERSE), quad_scaled(miss, decay.strength), PLAIN, room);
+        store(VALUED(missed), ROW, VALUE_COL, miss);
+        store(VALUED(changes), ROW, VALUE_COL, change);
+        Quad recalled = through_state(KEYED(q), state, room, out.type ? keys : 1);
+        store(VALUED(out), ROW, VALUE_COL,
+              quad_sum(quad_scaled(recalled, decay.kept),
+                       square_times(SQUARE(SCORES), change, PLAIN, room)));
+        add_to_state(state, decay.all, KEYED(k), quad_scaled(change, decay.lasting), room, keys);
+    }
+    store_state(memory, state, keys);
+}
+
+// From a sample's last chunk to its first. Sets d_v, d_states, and d_work: that of beta * missed.
+KERNEL delta_backward(TENSOR(q), TENSOR(k), TENSOR(d_out), TENSOR(gates), TENSOR(starts),
+                      TENSOR(squares), TENSOR(d_v), TENSOR(d_states), TENSOR(d_work), i64 keys) {
+    SHARED_ARENA(arena);
+    SHARED_ARRAY float room[2 * BLOCK];
+    View OPEN(q), OPEN(k), OPEN(d_out), OPEN(gates), OPEN(starts), OPEN(squares), OPEN(d_v),
+        OPEN(d_states), OPEN(d_work);
+    SHARED float *d_state = (SHARED float *)arena;
+    EACH_BLOCK(key, keys)
+        put(d_state + key * PITCH, quad_of(0));
+    i64 start = indices_of(starts)[GROUP_X];
+    i64 end = indices_of(starts)[GROUP_X + 1];
+    EACH_BLOCK(done, end - start) {
+        i64 first = start + (end - start - 1) / CHUNK * CHUNK - done;
+        Chunk chunk = chunk_of(first, end - first, GROUP_Y, k, d_out, gates, keys);
+        Decay decay = decay_of(chunk, gates, squares);
+        store_state(state_at(chunk, d_states, first + CHUNK, first + CHUNK < end), d_state, keys);
+        Quad of_out = load(VALUED(d_out), ROW, VALUE_COL);
+        Quad of_change = quad_scaled(through_state(KEYED(k), d_state, room, keys), decay.lasting);
+        of_change =
+            quad_sum(of_change, square_times(SQUARE(SCORES), of_out, LEFT_TRANSPOSED, room));
+        Quad of_work = square_times(SQUARE(INVERSE), of_change, LEFT_TRANSPOSED, room);
+        Quad of_value = quad_scaled(of_work, decay.strength);
+        store(VALUED(d_work), ROW, VALUE_COL, of_work);
+        store(VALUED(d_v), ROW, VALUE_COL, of_value);
+        add_to_state(d_state, decay.all, KEYED(q), quad_scaled(of_out, decay.kept), room, keys);
+        add_to_state(d_state, 1, KEYED(k), quad_scaled(of_value, -decay.kept), room, keys);
+    }
+}
+
+// This thread's terms of the gradients of its token's G and beta, and of the last token's G.
+typedef struct {
+    float sum, strength, last;
+} Terms;
+
+// Leaves the gradient of Q K^T in `d_scores`, and that of K K^T, made symmetric, in `d_overlaps`.
+FUNCTION Terms through_squares(Chunk chunk, View squares, View d_out, View missed, View changes,
+                               View d_work, float strength, SHARED float *d_scores,
+                               SHARED float *d_overlaps, SHARED float *room) {
+    Terms terms = {0, 0, 0};
+    Quad of_score = quad_of(0);
+    Quad of_overlap = quad_of(0);
+    EACH_BLOCK(value, chunk.values) {
+        i64 col = value + COL;
+        Quad of_work = load(VALUED(d_work), ROW, col);
+        terms.strength += quad_dot(of_work, load(VALUED(missed), ROW, col));
+        put(room, load(VALUED(changes), ROW, col));
+        put(room + BLOCK, load(VALUED(d_out), ROW, col));
+        put(room + 2 * BLOCK, of_work);
+        sync_group();
+        of_score = quad_sum(of_score, product(room + BLOCK, room, RIGHT_TRANSPOSED));
+        of_overlap = quad_sum(of_overlap, product(room + 2 * BLOCK, room, RIGHT_TRANSPOSED));
+        sync_group();
+    }
+    SHARED float *sums = room + 2 * BLOCK;
+    if (THREAD < chunk.count)
+        sums[THREAD] = get(SQUARE(SUM), THREAD, 0);
+    sync_group();
+    Quad decays = decays_of(chunk, sums);
+    Quad scores = load(SQUARE(SCORES), ROW, COL);
+    Quad overlaps = load(SQUARE(OVERLAPS), ROW, COL);
+    Quad of_exponent;
+    EACH(i, 4) {
+        float of_a = COL + i < ROW ? -of_overlap.at[i] : 0;
+        terms.strength += of_a * overlaps.at[i];
+        of_exponent.at[i] =
+            (COL + i < ROW ? of_score.at[i] * scores.at[i] : 0) + strength * of_a * overlaps.at[i];
+        of_score.at[i] *= decays.at[i];
+        of_overlap.at[i] = strength * of_a * decays.at[i];
+    }
+    put(room, of_exponent);
+    put(room + BLOCK, of_overlap);
+    sync_group();
+    EACH(i, 4) {
+        terms.sum += of_exponent.at[i] - room[(COL + i) * PITCH + ROW];
+        of_overlap.at[i] += room[BLOCK + (COL + i) * PITCH + ROW];
+    }
+    put(d_scores, of_score);
+    put(d_overlaps, of_overlap);
+    sync_group();
+    return terms;
+}
+
+// G is a running sum, so a token's gate gets the gradients of its own G and of all later ones.
+FUNCTION void store_gate_gradients(Chunk chunk, View d_gates, Terms terms, SHARED float *room) {
+    float last = team_sum(terms.last, THREADS, room);
+    float sum = team_sum(terms.sum, 8, room);
+    float strength = team_sum(terms.strength, 8, room);
+    if (COL == 0)
+        room[ROW] = ROW < chunk.count ? sum + (ROW == chunk.count - 1 ? last : 0) : 0;
+    sync_group();
+    float later = 0;
+    EACH(t, CHUNK)
+        later += t >= ROW ? room[t] : 0;
+    if (COL == 0 && ROW < chunk.count) {
+        set(d_gates, chunk.first + ROW, chunk.head, later);
+        set(d_gates, chunk.first + ROW, chunk.heads + chunk.head, strength);
+    }
+    sync_group();
+}
+
+// GROUP_X is a chunk's slot, and GROUP_Y a key head. The host launches it for each `member`, a
+// value head of that key head, so that they add to d_q and d_k in turn.
+KERNEL delta_keys_backward(TENSOR(q), TENSOR(k), TENSOR(d_out), TENSOR(gates), TENSOR(starts),
+                           TENSOR(squares), TENSOR(states), TENSOR(d_states), TENSOR(missed),
+                           TENSOR(changes), TENSOR(d_work), TENSOR(d_q), TENSOR(d_k),
+                           TENSOR(d_gates), i64 keys, i64 member) {
+    SHARED_ARRAY float d_scores[BLOCK], d_overlaps[BLOCK], room[5 * BLOCK];
+    View OPEN(q), OPEN(k), OPEN(d_out), OPEN(gates), OPEN(starts), OPEN(squares), OPEN(states),
+        OPEN(d_states), OPEN(missed), OPEN(changes), OPEN(d_work), OPEN(d_q), OPEN(d_k),
+        OPEN(d_gates);
+    Piece piece = piece_in_slot(starts, GROUP_X, CHUNK);
+    Chunk chunk =
+        chunk_of(piece.first, piece.count, GROUP_Y * (gates.cols / 2 / (k.cols / keys)) + member, k,
+                 d_out, gates, keys);
+    Decay decay = decay_of(chunk, gates, squares);
+    View state = state_at(chunk, states, chunk.first,
+                          chunk.count > 0 && chunk.first > indices_of(starts)[piece.segment]);
+    View d_state = state_at(chunk, d_states, chunk.first + CHUNK,
+                            chunk.first + CHUNK < indices_of(starts)[piece.segment + 1]);
+    Terms terms = through_squares(chunk, squares, d_out, missed, changes, d_work, decay.strength,
+                                  d_scores, d_overlaps, room);
+    EACH_BLOCK(key, keys) {
+        Quad of_query = quad_of(0);
+        Quad of_reading =
+            quad_of(0); // of the key, where it reads the state, and where it writes it
+        Quad of_writing = quad_of(0);
+        EACH_BLOCK(value, chunk.values) {
+            i64 col = value + COL;
+            Quad before = load(state, key + ROW, col);
+            Quad of_after = load(d_state, key + ROW, col);
+            terms.last += decay.all * quad_dot(before, of_after);
+            put(room, before);
+            put(room + BLOCK, of_after);
+            put(room + 2 * BLOCK, quad_scaled(load(VALUED(d_out), ROW, col), decay.kept));
+            put(room + 3 * BLOCK,
+                quad_scaled(load(VALUED(d_work), ROW, col), -decay.kept * decay.strength));
+            put(room + 4 * BLOCK, quad_scaled(load(VALUED(changes), ROW, col), decay.lasting));
+            sync_group();
+            of_query = quad_sum(of_query, product(room + 2 * BLOCK, room, RIGHT_TRANSPOSED));
+            of_reading = quad_sum(of_reading, product(room + 3 * BLOCK, room, RIGHT_TRANSPOSED));
+            of_writing =
+                quad_sum(of_writing, product(room + 4 * BLOCK, room + BLOCK, RIGHT_TRANSPOSED));
+            sync_group();
+        }
+        Quad query = load(KEYED(q), ROW, key + COL);
+        Quad own_key = load(KEYED(k), ROW, key + COL);
+        float share = ROW < chunk.count - 1 ? quad_dot(of_writing, own_key) : 0;
+        terms.sum += quad_dot(of_query, query) + quad_dot(of_reading, own_key) - share;
+        terms.last += share;
+        put(room, query);
+        put(room + BLOCK, own_key);
+        sync_group();
+        Quad of_key =
+            quad_sum(quad_sum(of_reading, of_writing), product(d_scores, room, LEFT_TRANSPOSED));
+        update(KEYED(d_k), ROW, key + COL,
+               quad_sum(of_key, product(d_overlaps, room + BLOCK, PLAIN)), member > 0);
+        update(KEYED(d_q), ROW, key + COL,
+               quad_sum(of_query, product(d_scores, room + BLOCK, PLAIN)), member > 0);
+        sync_group();
+    }
+    store_gate_gradients(chunk, d_gates, terms, room);
+}

@@ -1,0 +1,160 @@
+// Sends tokens to experts. Counts and experts' numbers pass through floats, which hold them
+// exactly.
+
+#define EACH_EXPERT(expert, row, team)                                                             \
+    for (int expert = THREAD % (team); expert < (row).rows * (row).cols; expert += (team))
+
+// The team's token as a view of one row, or of none past the last.
+FUNCTION View token_row(View view, i64 token) {
+    return view_rows(view, token < view.rows ? token : 0, token < view.rows);
+}
+
+// Any numbers, NaN too, have an order.
+FUNCTION float rank_of(View logits, int expert) {
+    return fmax(get(logits, 0, expert), LOWEST);
+}
+
+// Takes the likeliest experts one after another, and turns the logits into their softmax.
+KERNEL choose_experts(TENSOR(probabilities), TENSOR(chosen), i64 team) {
+    SHARED_ARRAY float spare[THREADS];
+    View OPEN(probabilities), OPEN(chosen);
+    View logits = token_row(probabilities, TEAM_ROW(team));
+    float largest = LOWEST;
+    float last_rank = 0;
+    int last = -1;
+    for (int place = 0; place < chosen.cols; place++) {
+        float best_rank = LOWEST;
+        int best = (int)logits.cols;
+        EACH_EXPERT(expert, logits, team) {
+            float rank = rank_of(logits, expert);
+            bool is_left = last < 0 || rank < last_rank || (rank == last_rank && expert > last);
+            if (is_left && (best == logits.cols || rank > best_rank)) {
+                best_rank = rank;
+                best = expert;
+            }
+        }
+        last_rank = team_largest(best_rank, team, spare);
+        last =
+            (int)-team_largest(-(float)(best_rank == last_rank ? best : logits.cols), team, spare);
+        largest = fmax(largest, last_rank);
+        if (logits.rows && THREAD % team == 0)
+            indices_of(chosen)[TEAM_ROW(team) * chosen.cols + place] = last;
+    }
+    float sum = 0;
+    EACH_EXPERT(expert, logits, team)
+        sum += exp(get(logits, 0, expert) - largest);
+    sum = team_sum(sum, team, spare);
+    EACH_EXPERT(expert, logits, team)
+        set(logits, 0, expert, exp(get(logits, 0, expert) - largest) / sum);
+}
+
+FUNCTION float weight_divisor(View probabilities, View chosen, i64 token, bool normalises) {
+    float sum = 0;
+    for (i64 i = 0; normalises && i < chosen.cols; i++)
+        sum += get(probabilities, token, indices_of(chosen)[token * chosen.cols + i]);
+    return normalises ? sum : 1;
+}
+
+// A group sorts in one expert's assignments. Each thread has a stretch of all assignments.
+KERNEL place_assignments(TENSOR(probabilities), TENSOR(chosen), TENSOR(places), TENSOR(sources),
+                         TENSOR(weights), TENSOR(group_starts), TENSOR(statistics),
+                         i64 normalises) {
+    SHARED_ARRAY float spare[THREADS];
+    SHARED_ARRAY int counts[THREADS];
+    View OPEN(probabilities), OPEN(chosen), OPEN(places), OPEN(sources), OPEN(weights),
+        OPEN(group_starts), OPEN(statistics);
+    i64 total = chosen.rows * chosen.cols;
+    i64 first = total * THREAD / THREADS;
+    i64 end = total * (THREAD + 1) / THREADS;
+    int own = 0;
+    float before = 0;
+    for (i64 i = first; i < end; i++) {
+        own += indices_of(chosen)[i] == GROUP_X;
+        before += indices_of(chosen)[i] < GROUP_X;
+    }
+    counts[THREAD] = own;
+    int start = (int)team_sum(before, THREADS, spare);
+    int place = start;
+    for (int thread = 0; thread < THREAD; thread++)
+        place += counts[thread];
+    for (i64 i = first; i < end; i++) {
+        if (indices_of(chosen)[i] != GROUP_X)
+            continue;
+        i64 token = i / chosen.cols;
+        indices_of(places)[i] = place;
+        indices_of(sources)[place] = (int)token;
+        set(weights, place++, 0,
+            get(probabilities, token, GROUP_X) /
+                weight_divisor(probabilities, chosen, token, normalises));
+    }
+    if (THREAD < THREADS - 1)
+        return;
+    indices_of(group_starts)[GROUP_X + 1] = place;
+    if (GROUP_X == 0)
+        indices_of(group_starts)[0] = 0;
+    if (statistics.type)
+        set(statistics, 0, GROUP_X, (float)(place - start));
+}
+
+// A team for each sample and expert.
+KERNEL find_shares(TENSOR(shares), TENSOR(chosen), TENSOR(sample_starts), i64 team) {
+    SHARED_ARRAY float spare[THREADS];
+    View OPEN(shares), OPEN(chosen), OPEN(sample_starts);
+    i64 sample = TEAM_ROW(team) / shares.cols;
+    i64 expert = TEAM_ROW(team) % shares.cols;
+    i64 first = sample < shares.rows ? indices_of(sample_starts)[sample] : 0;
+    i64 end = sample < shares.rows ? indices_of(sample_starts)[sample + 1] : 0;
+    float count = 0;
+    for (i64 i = first * chosen.cols + THREAD % team; i < end * chosen.cols; i += team)
+        count += indices_of(chosen)[i] == expert;
+    count = team_sum(count, team, spare);
+    if (sample < shares.rows && THREAD % team == 0)
+        set(shares, sample, expert, count / (float)(end - first));
+}
+
+// `losses` is one row, with each token's balance loss.
+KERNEL balance_losses(TENSOR(losses), TENSOR(probabilities), TENSOR(shares), TENSOR(sample_starts),
+                      i64 team) {
+    SHARED_ARRAY float spare[THREADS];
+    View OPEN(losses), OPEN(probabilities), OPEN(shares), OPEN(sample_starts);
+    View own = token_row(probabilities, TEAM_ROW(team));
+    i64 sample = segment_of(sample_starts, TEAM_ROW(team));
+    float sum = 0;
+    EACH_EXPERT(expert, own, team)
+        sum += get(own, 0, expert) * get(shares, sample, expert);
+    sum = team_sum(sum, team, spare);
+    if (own.rows && THREAD % team == 0)
+        set(losses, 0, TEAM_ROW(team), sum * (float)own.cols);
+}
+
+KERNEL route_backward(TENSOR(probabilities), TENSOR(sample_starts), TENSOR(chosen), TENSOR(places),
+                      TENSOR(weights), TENSOR(shares), TENSOR(d_weights), TENSOR(d_logits),
+                      i64 normalises, float balance_weight, i64 team) {
+    SHARED_ARRAY float spare[THREADS];
+    View OPEN(probabilities), OPEN(sample_starts), OPEN(chosen), OPEN(places), OPEN(weights),
+        OPEN(shares), OPEN(d_weights), OPEN(d_logits);
+    i64 token = TEAM_ROW(team);
+    View own = token_row(probabilities, token);
+    i64 top = own.rows * chosen.cols;
+    i64 sample = segment_of(sample_starts, token);
+    float balance = balance_weight * (float)own.cols;
+    float divisor = weight_divisor(probabilities, chosen, token, normalises && own.rows);
+    float weighted = 0;
+    for (i64 i = token * top; i < (token + 1) * top; i++)
+        weighted +=
+            get(d_weights, indices_of(places)[i], 0) * get(weights, indices_of(places)[i], 0);
+    // Normalised weights don't change with the softmax's denominator.
+    float mean = 0;
+    EACH_EXPERT(expert, own, team)
+        mean += balance * get(shares, sample, expert) * get(own, 0, expert);
+    mean = team_sum(mean, team, spare) + (normalises ? 0 : weighted);
+    EACH_EXPERT(expert, own, team) {
+        float gradient = balance * get(shares, sample, expert);
+        for (i64 i = token * top; i < (token + 1) * top; i++)
+            if (indices_of(chosen)[i] == expert)
+                gradient +=
+                    (get(d_weights, indices_of(places)[i], 0) - (normalises ? weighted : 0)) /
+                    divisor;
+        set(d_logits, token, expert, get(own, 0, expert) * (gradient - mean));
+    }
+}

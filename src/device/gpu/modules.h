@@ -1,0 +1,10 @@
+// Finds the GPUs of this machine, and the drivers' modules.
+#pragma once
+
+#include "device/gpu/driver.h"
+
+// `name` is opencl, cuda or hip. The module stays loaded.
+const GpuDriver *gpu_module_load(const char *name, Error *error);
+// The back end for the GPU that the /dev and /sys under `root` show, or NULL for none. It loads
+// nothing, so a machine without a GPU pays nothing.
+const char *gpu_present_under(const char *root);

@@ -1,0 +1,52 @@
+// With queued work held back, a missing wait between streams, or for the host, would change a byte.
+#include "support/ranks.h"
+
+#define RUN                                                                                        \
+    TRAIN_DIVISIBLE "--max_steps 2 --per_device_train_batch_size 1 --gradient_accumulation_steps " \
+                    "4 "
+
+static const char *train(const char *model, const char *flags, const char *phrase) {
+    static int number;
+    const char *run = scratch_path("run-%d", number);
+    expect_run(firn_run(RUN "%s --output_dir %s", divisible_model(model), flags, run), 0, phrase);
+    return scratch_path("run-%d/model.safetensors", number++);
+}
+
+static void expect_same_when_delayed(int ranks, const char *model, const char *flags) {
+    static const char *const modes[][3] = {{"transfers", "", "from device to device"},
+                                           {"compute", "", "from device to device"},
+                                           {"compute", "1", "through pinned host memory"}};
+    use_ranks(ranks);
+    unsetenv("FIRN_DELAY");
+    const char *prompt = train(model, flags, "");
+    for (int i = 0; i < COUNT_OF(modes); i++) {
+        setenv("FIRN_DELAY", modes[i][0], 1);
+        setenv("FIRN_STAGE_COLLECTIVES", modes[i][1], 1);
+        expect_same_file(train(model, flags, modes[i][2]), prompt);
+    }
+}
+
+TEST(data_parallelism) {
+    expect_same_when_delayed(3, "gpt2", "--zero_stage 0");
+    expect_same_when_delayed(2, "qwen2", "--zero_stage 1 --bf16");
+    expect_same_when_delayed(3, "qwen3", "--zero_stage 3 --gradient_checkpointing");
+}
+
+TEST(a_long_pipeline) {
+    expect_same_when_delayed(3, "qwen2", "--pipeline_parallel 3");
+}
+
+TEST(all_kinds_at_once) {
+    expect_same_when_delayed(
+        8, "qwen3_5_moe",
+        "--tensor_parallel 2 --pipeline_parallel 2 --expert_parallel 2 --zero_stage 3");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(data_parallelism),
+        cmocka_unit_test(a_long_pipeline),
+        cmocka_unit_test(all_kinds_at_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -26,6 +26,28 @@ apt_install() {
     "${as_root[@]}" apt-get -qq install --yes --no-install-recommends "$@" >/dev/null
 }
 
+# Prints a program that installs conda packages, and fetches micromamba if there is none.
+conda_program() {
+    command -v micromamba || command -v mamba || command -v conda || {
+        local platform=linux-64
+        [ "$(uname -m)" = x86_64 ] || platform=linux-$(uname -m)
+        local address=https://conda.anaconda.org/conda-forge/$platform/micromamba-2.9.0-0.tar.bz2
+        say "fetching micromamba from conda-forge"
+        mkdir -p .deps/micromamba
+        { curl -fsSL "$address" || wget -qO- "$address"; } | tar -xjC .deps/micromamba bin/micromamba
+        echo .deps/micromamba/bin/micromamba
+    }
+}
+
+# conda_create PREFIX PACKAGES...
+conda_create() {
+    local program
+    program=$(conda_program)
+    say "installing from conda-forge into $1: ${*:2}"
+    MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$PWD/.deps/micromamba} "$program" create --yes --quiet \
+        --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+}
+
 # build FOLDER [CMAKE OPTIONS...]
 build() {
     say "building in $1/"

@@ -28,3 +28,6 @@ endforeach()
 foreach(function mmap calloc realloc malloc metrics_append)
   target_link_options(test_allocation PRIVATE -Wl,--wrap=${function})
 endforeach()
+
+add_executable(write_kernels gpu/write_kernels.c)
+target_link_libraries(write_kernels PRIVATE firn_core)

@@ -1,0 +1,105 @@
+// The GPU kernels on whatever OpenCL device the machine has. scripts/check-gpu runs this on PoCL
+// for each sub-group width, with that vendor's matrix tile emulated.
+#include "support/parity.h"
+#include "support/ranks.h"
+
+#include "device/gpu/modules.h"
+
+static void need_opencl(void) {
+    Error error;
+    if (!getenv("FIRN_TEST_OPENCL")) {
+        print_message("skipped: compiling the kernels takes minutes; set FIRN_TEST_OPENCL=1\n");
+        skip();
+    }
+    expect_ok(gpu_module_load("opencl", &error), &error);
+}
+
+TEST(every_operation_matches_the_reference) {
+    need_opencl();
+    json_t *result = expect_json(firn_run("selftest --device opencl --cases 12 --json"));
+    assert_true(number_at(result, "passed") == OP_KINDS && number_at(result, "failed") == 0);
+    json_decref(result);
+}
+
+TEST(float32_matches_pytorch) {
+    need_opencl();
+    expect_float32_parity("--device opencl");
+}
+
+TEST(bf16_stays_close) {
+    need_opencl();
+    expect_bf16_parity("--device opencl");
+}
+
+TEST(zero_3_on_two_ranks_matches_pytorch_with_work_held_back) {
+    need_opencl();
+    use_ranks(2);
+    setenv("FIRN_DELAY", "compute", 1);
+    expect_model_parity("qwen3_5_moe", false,
+                        "--device opencl --zero_stage 3 --gradient_accumulation_steps 1", 1e-5,
+                        1e-3);
+    unsetenv("FIRN_DELAY");
+    expect_model_parity(
+        "gpt2", true, "--device opencl --zero_stage 3 --gradient_accumulation_steps 1", 1e-5, 1e-3);
+    use_ranks(1);
+}
+
+TEST(generation_equals_the_cpus) {
+    need_opencl();
+    Run runs[2];
+    for (int i = 0; i < 2; i++)
+        runs[i] = firn_run(
+            "generate --model_name_or_path " FIRN_SOURCE_ROOT "/examples/demo/tiny-llama "
+            "--from_scratch --bf16 false --prompt Firn --max_new_tokens 9 --json --device %s",
+            i ? "opencl" : "cpu");
+    assert_string_equal(text_string(&runs[1].out), text_string(&runs[0].out));
+    json_decref(expect_json(runs[0]));
+    json_decref(expect_json(runs[1]));
+}
+
+// No CPU has the instructions.
+TEST(a_failing_matrix_kernel_is_replaced_loudly) {
+    need_opencl();
+    setenv("FIRN_GPU_TILE", "matrix", 1);
+    expect_run(firn_run("eval --device opencl --bf16 --dataset_name " SAMPLES
+                        " --model_name_or_path " MODELS "/qwen3"),
+               0, "FAILS ITS SELF-TEST");
+    unsetenv("FIRN_GPU_TILE");
+}
+
+TEST(a_missing_runtime_is_refused_with_a_remedy) {
+    const char *nothing = scratch_path("no-vendors");
+    assert_true(folder_create(nothing, &(Error){0}));
+    setenv("OCL_ICD_VENDORS", nothing, 1);
+    setenv("CUDA_VISIBLE_DEVICES", "", 1);
+    expect_run(firn_run("selftest --device opencl"), 2, "device opencl: ");
+    expect_run(firn_run("selftest --device cuda"), 2, "device cuda: ");
+}
+
+TEST(gpus_are_noticed_without_their_drivers) {
+    const char *root = scratch_path("root");
+    scratch_file("root/sys/class/drm/renderD128/device/uevent",
+                 "PCI_ID=8086:46A6\nPCI_SLOT_NAME=0000:00:02.0\n");
+    assert_null(gpu_present_under(root));
+    scratch_file("root/sys/class/drm/renderD129/device/uevent",
+                 "PCI_ID=8086:0BD5\nPCI_SLOT_NAME=0000:18:00.0\n");
+    assert_string_equal(gpu_present_under(root), "opencl");
+    scratch_file("root/dev/kfd", "");
+    assert_string_equal(gpu_present_under(root), "hip");
+    scratch_file("root/dev/nvidia3", "");
+    assert_string_equal(gpu_present_under(root), "cuda");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_operation_matches_the_reference),
+        cmocka_unit_test(float32_matches_pytorch),
+        cmocka_unit_test(bf16_stays_close),
+        cmocka_unit_test(zero_3_on_two_ranks_matches_pytorch_with_work_held_back),
+        cmocka_unit_test(generation_equals_the_cpus),
+        cmocka_unit_test(a_failing_matrix_kernel_is_replaced_loudly),
+        cmocka_unit_test(a_missing_runtime_is_refused_with_a_remedy),
+        cmocka_unit_test(gpus_are_noticed_without_their_drivers),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

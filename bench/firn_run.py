@@ -28,6 +28,7 @@ def train(
             "dataset_name": folder / "ids.jsonl",
             "max_length": tokens,
             "per_device_train_batch_size": 1,
+            "device": "cpu",
             "bf16": True,
             "gradient_checkpointing": False,
             "learning_rate": LEARNING_RATE,

@@ -35,7 +35,8 @@ def run_torch(options: argparse.Namespace, compiled: bool) -> list[float]:
     script = str(Path(__file__).with_name("torch_steps.py"))
     flags = [f"--tokens={options.tokens}", f"--steps={options.steps}", *["--compile"] * compiled]
     command = [sys.executable, *launcher, script, options.shape, *flags]
-    seconds: list[float] = json.loads(measure([*command, f"--accumulation={ACCUMULATION}"]).output)
+    run = measure([*command, f"--accumulation={ACCUMULATION}"])
+    seconds: list[float] = json.loads(run.output)["seconds"]
     return seconds
 
 

@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--accumulation", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
     for flag in ("--lora", "--lora-experts", "--compile", "--recompute"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
@@ -41,6 +42,8 @@ def main() -> None:
             target_parameters=EXPERT_STACKS if options.lora_experts else None,
         )
         peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
+    model.to(options.device)
+    device = torch.get_device_module(options.device)
     if options.compile:
         for block in model.model.layers:
             block.forward = torch.compile(block.forward)
@@ -56,6 +59,7 @@ def main() -> None:
     seconds = []
     for _ in range(options.steps):
         batches = torch.randint(config.vocab_size, (options.accumulation, 1, options.tokens))
+        batches = batches.to(options.device)
         start = time.perf_counter()
         for number, ids in enumerate(batches, 1):
             waits = is_distributed and number < options.accumulation
@@ -63,9 +67,11 @@ def main() -> None:
                 model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
+        device.synchronize()
         seconds.append(time.perf_counter() - start)
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(seconds))
+        peak = 0 if options.device == "cpu" else device.max_memory_reserved()
+        print(json.dumps({"seconds": seconds, "device_bytes": peak}))
 
 
 if __name__ == "__main__":

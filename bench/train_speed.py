@@ -11,8 +11,11 @@ from measure import measure
 from shapes import EXPERT_STACKS, LORA_ALPHA, LORA_RANK, SHAPES
 
 WARM_UP_STEPS = 2
+TORCH_DEVICES = {"cpu": "cpu", "cuda": "cuda", "hip": "cuda", "opencl": "xpu"}
 
-Timing = tuple[list[float], int]  # each step's seconds, and the process's peak bytes
+Timing = tuple[
+    list[float], int
+]  # each step's seconds, and the peak bytes of the process or its GPU
 
 
 def run_firn(options: argparse.Namespace) -> Timing:
@@ -20,6 +23,7 @@ def run_firn(options: argparse.Namespace) -> Timing:
         options.shape,
         options.tokens,
         [],
+        device=options.device,
         gradient_checkpointing=options.recompute,
         use_peft=options.lora,
         lora_r=LORA_RANK,
@@ -29,7 +33,8 @@ def run_firn(options: argparse.Namespace) -> Timing:
         lora_target_parameters=",".join(EXPERT_STACKS * options.lora_experts),
         max_steps=options.steps,
     )
-    return [step["step_seconds"] for step in steps], run.peak_bytes
+    peak = run.peak_bytes if options.device == "cpu" else steps[0]["memory_bytes"]
+    return [step["step_seconds"] for step in steps], peak
 
 
 def run_torch(options: argparse.Namespace, compiled: bool) -> Timing:
@@ -41,9 +46,11 @@ def run_torch(options: argparse.Namespace, compiled: bool) -> Timing:
     }
     script = Path(__file__).with_name("torch_steps.py")
     sizes = [f"--tokens={options.tokens}", f"--steps={options.steps}"]
+    sizes.append(f"--device={TORCH_DEVICES[options.device]}")
     chosen = [flag for flag, on in flags.items() if on]
     run = measure([sys.executable, str(script), options.shape, *sizes, *chosen])
-    return json.loads(run.output), run.peak_bytes
+    result = json.loads(run.output)
+    return result["seconds"], result["device_bytes"] or run.peak_bytes
 
 
 def main() -> None:
@@ -52,12 +59,15 @@ def main() -> None:
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--lora-experts", action="store_true", help="with --lora")
     parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--device", choices=TORCH_DEVICES, default="cpu")
+    parser.add_argument("--alone", action="store_true", help="without PyTorch")
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=6, help="in a run, with two of warm-up")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    seconds: dict[str, list[float]] = {"firn": [], "eager": [], "compiled": []}
+    names = ["firn"] if options.alone else ["firn", "eager", "compiled"]
+    seconds: dict[str, list[float]] = {name: [] for name in names}
     memory = dict.fromkeys(seconds, sys.maxsize)
     for _ in range(options.rounds):
         for name, steps in seconds.items():
@@ -69,6 +79,8 @@ def main() -> None:
     rates = {name: options.tokens / statistics.median(steps) for name, steps in seconds.items()}
     for name, rate in rates.items():
         print(f"{name:9} {rate:7.0f} tokens/s {memory[name] / 2**30:6.2f} GiB")
+    if options.alone:
+        return
     speed = rates["firn"] / max(rates["eager"], rates["compiled"])
     share = memory["firn"] / min(memory["eager"], memory["compiled"])
     print(f"firn: {speed:.2f} x the faster PyTorch, in {share:.2f} x the smaller one's memory")

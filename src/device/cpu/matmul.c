@@ -139,7 +139,8 @@ static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool ma
                .b = matrix_of(args->b),
                .c = matrix_of(args->c),
                .type = cpu_word_type(cpu, args->a.type),
-               .depth = args->a_transposed ? args->a.rows : args->a.cols};
+               .depth = args->a_transposed ? args->a.rows : args->a.cols,
+               .run = block_task};
     if (tensor_count(args->c) == 0 ||
         (job.depth == 0 && args->accumulate && !tensor_exists(args->bias)))
         return job;
@@ -155,7 +156,6 @@ static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool ma
                      (job.type == TYPE_BF16 && job.depth % 2 != 0);
     job.sums_aside = steps > 1 && job.c.type != TYPE_F32;
     choose_blocks(&job, threads);
-    job.run = block_task;
     job.tasks =
         size_divide_up(job.c.rows, job.block_rows) * size_divide_up(job.c.cols, job.block_cols);
     return job;

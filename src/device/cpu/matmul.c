@@ -139,8 +139,7 @@ static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool ma
                .b = matrix_of(args->b),
                .c = matrix_of(args->c),
                .type = cpu_word_type(cpu, args->a.type),
-               .depth = args->a_transposed ? args->a.rows : args->a.cols,
-               .run = block_task};
+               .depth = args->a_transposed ? args->a.rows : args->a.cols};
     if (tensor_count(args->c) == 0 ||
         (job.depth == 0 && args->accumulate && !tensor_exists(args->bias)))
         return job;
@@ -156,6 +155,7 @@ static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool ma
                      (job.type == TYPE_BF16 && job.depth % 2 != 0);
     job.sums_aside = steps > 1 && job.c.type != TYPE_F32;
     choose_blocks(&job, threads);
+    job.run = block_task;
     job.tasks =
         size_divide_up(job.c.rows, job.block_rows) * size_divide_up(job.c.cols, job.block_cols);
     return job;
@@ -173,7 +173,7 @@ static void group_task(const void *data, int64_t task, char *memory) {
     // Not by this group's size: that depends on the other samples, and would change the rounding.
     bool may_dot = groups->args->a.rows < host_group_count(groups->args);
     Job job = plan_job(groups->cpu, &args, 1, may_dot);
-    for (int64_t i = task % groups->lanes; i < job.tasks; i += groups->lanes)
+    for (int64_t i = task % groups->lanes; job.run && i < job.tasks; i += groups->lanes)
         job.run(&job, i, memory);
 }
 

@@ -24,6 +24,12 @@ firn_require(firn_dependencies xxhash.h xxhash)
 firn_require(firn_dependencies zlib.h z)
 firn_require(firn_dependencies zstd.h zstd)
 
+# glibc has iconv, but a prefix with GNU libiconv shadows its header.
+find_library(iconv_LIBRARY iconv)
+if(iconv_LIBRARY)
+  target_link_libraries(firn_dependencies INTERFACE ${iconv_LIBRARY})
+endif()
+
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 target_link_libraries(firn_dependencies INTERFACE OpenMP::OpenMP_C Threads::Threads m

@@ -46,6 +46,19 @@ target_include_directories(firn_core PUBLIC src)
 target_link_libraries(firn_core PUBLIC firn_dependencies)
 include(cmake/VectorKernels.cmake)
 
+function(firn_embed prefix pattern)
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
+  add_custom_command(OUTPUT ${prefix}s.c
+    COMMAND ${CMAKE_COMMAND} -DPATTERN=${pattern} -DPREFIX=${prefix} -DOUTPUT=${prefix}s.c
+            -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTexts.cmake
+    DEPENDS ${sources} VERBATIM)
+  target_sources(firn_core PRIVATE ${prefix}s.c)
+endfunction()
+
+firn_embed(site_text ${PROJECT_SOURCE_DIR}/sites/*.yaml)
+firn_embed(plan_text ${PROJECT_SOURCE_DIR}/src/plan/*.yaml)
+install(DIRECTORY sites DESTINATION share/firn)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(firn ${cli_sources})
 target_link_libraries(firn PRIVATE firn_core)

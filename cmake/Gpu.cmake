@@ -1,12 +1,7 @@
 # The GPU kernels go into firn as text. Each vendor's driver is a module, built if its toolkit is found.
 
 set(gpu_folder ${PROJECT_SOURCE_DIR}/src/device/gpu)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ${gpu_folder}/kernels/*.cl)
-add_custom_command(OUTPUT kernel_texts.c
-  COMMAND ${CMAKE_COMMAND} -DFOLDER=${gpu_folder}/kernels -DOUTPUT=kernel_texts.c
-          -P ${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake
-  DEPENDS ${kernel_sources} VERBATIM)
-target_sources(firn_core PRIVATE kernel_texts.c)
+firn_embed(kernel_text ${gpu_folder}/kernels/*.cl)
 
 function(firn_add_driver name)
   list(TRANSFORM ARGN PREPEND ${gpu_folder}/drivers/)

@@ -1,10 +1,10 @@
 # The 3.6B run of Rajgopal and Solmsdorf on SuperMUC-NG Phase 2 (arXiv 2605.07726), on 8 ranks.
 # The model and the layout are theirs; the optimiser follows GPT-3. It has never run at this size.
 #   srun -n 8 firn train examples/pretrain/gpt-3.6b.yaml --dataset_name YOUR_CORPUS.idx
+# The corpus is Megatron's, with GPT-2's vocabulary. `firn plan` works without it.
 objective: pretrain
 model_name_or_path: examples/pretrain/gpt-3.6b
 from_scratch: true
-dataset_name: corpus_text_document.idx # Megatron's, with GPT-2's vocabulary
 max_length: 2048
 num_train_epochs: 1
 

@@ -127,6 +127,13 @@ Label label_duration(double seconds) {
     return label;
 }
 
+Label label_percent(double share) {
+    Label label = {"-"};
+    if (!isnan(share))
+        snprintf(label.text, sizeof label.text, "%.1f%%", fmin(100 * share, 1e9));
+    return label;
+}
+
 double clock_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -31,5 +31,6 @@ typedef struct {
 Label label_bytes(int64_t bytes);     // 1.5 GiB
 Label label_count(int64_t count);     // 1,234,567
 Label label_duration(double seconds); // 2h05m
+Label label_percent(double share);    // 12.5%, or - for NaN
 
 double clock_seconds(void); // monotonic

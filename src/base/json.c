@@ -119,3 +119,18 @@ json_t *json_from_bytes(const char *bytes, int64_t length) {
 const char *json_string_at(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key));
 }
+
+json_t *json_lines_read(const char *path, Error *error) {
+    Text text = {0};
+    json_t *lines = file_read(path, &text, error) ? json_array() : NULL;
+    for (int64_t at = 0, length = 0; lines && at < text.length; at += length + 1) {
+        const char *end = memchr(text.bytes + at, '\n', text.length - at);
+        length = end ? end - text.bytes - at : text.length - at;
+        json_t *line = json_parse(text.bytes + at, length, 0, &(json_error_t){0});
+        if (json_is_object(line))
+            json_array_append(lines, line);
+        json_decref(line);
+    }
+    text_free(&text);
+    return lines;
+}

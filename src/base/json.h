@@ -12,6 +12,8 @@ json_t *json_file_read(const char *path, Error *error);
 // The same liberties for any value in memory, with Jansson's flags.
 json_t *json_parse(const char *bytes, int64_t length, size_t flags, json_error_t *fault);
 json_t *json_folder_read(const char *folder, const char *name, Error *error);
+// A list of the objects in a log with one on each line. Torn lines are left out.
+json_t *json_lines_read(const char *path, Error *error);
 // Indented, and atomic.
 bool json_folder_write(const char *folder, const char *name, const json_t *value, Error *error);
 

@@ -4,6 +4,7 @@
 #include "base/alloc.h"
 #include "base/console.h"
 #include "base/files.h"
+#include "base/json.h"
 
 #include <omp.h>
 #include <string.h>
@@ -23,19 +24,24 @@ void settings_defaults(Settings *settings) {
 }
 
 void settings_free(Settings *settings) {
-    for (const Setting *setting = settings_table; setting->name; setting++) {
-        void *field = (char *)settings + setting->offset;
-        if (setting->kind == SETTING_STRING)
-            free(*(char **)field);
-        else if (setting->kind == SETTING_LIST)
-            string_list_free(field);
-    }
+    for (const Setting *setting = settings_table; setting->name; setting++)
+        setting_release(setting, settings);
+    string_list_free(&settings->command);
     json_decref(settings->given);
     *settings = (Settings){0};
 }
 
 bool settings_given(const Settings *settings, const char *key) {
     return json_object_get(settings->given, key) != NULL;
+}
+
+bool settings_foreign_is(const Settings *settings, const char *key, const char *values) {
+    const char *value = json_string_value(json_object_get(settings->given, key));
+    return value && setting_word_in(value, values);
+}
+
+bool settings_use_firn(const Settings *settings) {
+    return strcmp(settings->stack, "firn") == 0;
 }
 
 bool settings_pretrains(const Settings *settings) {
@@ -62,7 +68,7 @@ int settings_threads(const Settings *settings) {
 static bool apply_foreign(Settings *settings, const ForeignKey *key, const Entry *entry,
                           Error *error) {
     bool empty = entry->null || (entry->values.count == 0 && !entry->nested);
-    if (key->harmless && !empty &&
+    if (key->harmless && !empty && !settings->for_pytorch &&
         !(entry->values.count == 1 && setting_word_in(entry->values.items[0], key->harmless))) {
         error_set(error, ERROR_INPUT,
                   "%s: this would change the result, and firn doesn't support it", key->name);
@@ -71,12 +77,15 @@ static bool apply_foreign(Settings *settings, const ForeignKey *key, const Entry
         error_append(error, ". Remove the key");
         if (*key->harmless)
             error_append(error, " or give one of: %s", key->harmless);
-        error_append(error, ". The nearest setting is %s.", setting_nearest(key->name));
+        error_append(error, ". The nearest setting is %s.",
+                     setting_nearest(settings_table, key->name));
         return false;
     }
-    if (!key->harmless && !settings_given(settings, key->name))
+    if (!key->harmless && !settings_given(settings, key->name) && !settings->for_pytorch)
         console_notice("%s has no effect in firn", key->name);
-    json_object_set_new(settings->given, key->name, json_true());
+    const char *value = entry->values.count == 1 && !entry->null ? entry->values.items[0] : NULL;
+    json_object_set_new(settings->given, key->name,
+                        value ? json_from_bytes(value, (int64_t)strlen(value)) : json_null());
     return true;
 }
 
@@ -87,7 +96,7 @@ static bool apply(Settings *settings, const Entry *entry, Error *error) {
         return apply_foreign(settings, foreign, entry, error);
     if (!setting)
         return fail_input(error, "unknown setting \"%s\". Did you mean %s?", entry->key,
-                          setting_nearest(entry->key));
+                          setting_nearest(settings_table, entry->key));
     if (entry->nested)
         return fail_input(error, "%s: it takes a plain value, not nested keys.", entry->key);
     if (entry->null) {
@@ -243,8 +252,18 @@ static void read_flag(int count, char *const *arguments, int *next, Entry *entry
         string_list_add(&entry->values, "true");
 }
 
-bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error) {
-    settings_defaults(settings);
+// Keeps the words after --, and returns the number of those before it.
+static int split_command(Settings *settings, int count, char *const *arguments) {
+    int own = 0;
+    while (own < count && strcmp(arguments[own], "--") != 0)
+        own++;
+    for (int i = own + 1; i < count; i++)
+        string_list_add(&settings->command, arguments[i]);
+    return own;
+}
+
+static bool parse(Settings *settings, int count, char *const *arguments, Error *error) {
+    count = split_command(settings, count, arguments);
     Entry *flags = alloc_zeroed(count, sizeof *flags);
     int flag_count = 0;
     const char *run_file = NULL;
@@ -270,4 +289,19 @@ bool settings_parse(Settings *settings, int count, char *const *arguments, Error
     }
     free(flags);
     return ok && settings_read_deepspeed(settings, error);
+}
+
+bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error) {
+    settings_defaults(settings);
+    return parse(settings, count, arguments, error);
+}
+
+bool settings_parse_for_stack(Settings *settings, int count, char *const *arguments, Error *error) {
+    settings_defaults(settings);
+    settings->for_pytorch = true;
+    bool ok = parse(settings, count, arguments, error);
+    if (!ok || !settings_use_firn(settings))
+        return ok;
+    settings_free(settings);
+    return settings_parse(settings, count, arguments, error);
 }

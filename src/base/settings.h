@@ -11,6 +11,8 @@ typedef enum {
     COMMAND_EVAL = 1 << 2,
     COMMAND_GENERATE = 1 << 3,
     COMMAND_SELFTEST = 1 << 4,
+    COMMAND_PLAN = 1 << 5,
+    COMMAND_TUNE = 1 << 6,
 } CommandId;
 
 typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
@@ -60,6 +62,20 @@ typedef struct {
     char *deepspeed;
     double ddp_timeout; // seconds
 
+    char *site, *partition, *stack;
+    int64_t nodes, ranks; // 0 for as many as the layout needs
+    double time_limit;    // seconds; 0 is the partition's
+
+    int64_t virtual_pipeline, context_parallel;
+    bool fp8;
+    Switch sequence_parallel;
+    char *recompute_granularity;
+
+    char *table, *calibrate, *output, *launcher;
+    int64_t trials, trial_steps;
+    double trial_timeout; // seconds
+    bool is_trial;
+
     char *prompt, *system_prompt;
     int64_t max_new_tokens, top_k;
     double temperature, top_p;
@@ -67,15 +83,24 @@ typedef struct {
 
     bool json;
 
-    json_t *given; // the names that the file or a flag set, as an object's keys
+    StringList command; // the words after --
+    // The names that the file or a flag set, as keys. A foreign key has its value's text.
+    json_t *given;
+    bool for_pytorch; // whether keys that firn doesn't support pass
 } Settings;
 
 void settings_defaults(Settings *settings);
 // Reads `[RUN.yaml] [--key value ...]` over the defaults.
 bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error);
+// The same, but a run file for a PyTorch stack may hold whatever that stack takes.
+bool settings_parse_for_stack(Settings *settings, int count, char *const *arguments, Error *error);
 // Sets one key from its text, as a flag would.
 bool settings_set(Settings *settings, const char *key, const char *value, Error *error);
 bool settings_given(const Settings *settings, const char *key);
+// Whether a key of transformers, TRL or PEFT that firn has no setting for has one of these values,
+// which are separated by spaces.
+bool settings_foreign_is(const Settings *settings, const char *key, const char *values);
+bool settings_use_firn(const Settings *settings); // as their stack
 bool settings_pretrains(const Settings *settings);
 // Where tokens and compiled kernels are kept; NULL if there is no such place. The caller frees it.
 char *settings_cache_folder(const Settings *settings);
@@ -83,4 +108,6 @@ char *settings_cache_folder(const Settings *settings);
 int settings_threads(const Settings *settings);
 // The settings that `command` uses, in a form that settings_parse reads back from a file.
 json_t *settings_to_json(const Settings *settings, CommandId command);
+// A run file with what was given.
+void settings_to_yaml(const Settings *settings, Text *out);
 void settings_free(Settings *settings);

@@ -84,9 +84,9 @@ bool settings_read_deepspeed(Settings *settings, Error *error) {
         error_context(error, "deepspeed");
         return false;
     }
-    bool ok = check_the_rest(settings, file, error);
-    if (!settings_given(settings, "zero_stage"))
-        settings->zero_stage = 0; // DeepSpeed's default
+    bool ok = settings->for_pytorch || check_the_rest(settings, file, error);
+    if (!settings_given(settings, "zero_stage") && !value_at(file, "zero_optimization.stage"))
+        ok = ok && settings_set(settings, "zero_stage", "0", error); // DeepSpeed's default
     for (int i = 0; ok && i < COUNT_OF(equivalents); i++) {
         const json_t *value = value_at(file, equivalents[i][0]);
         ok = !value || take_over(settings, value, equivalents[i][1], error);

@@ -8,7 +8,10 @@
     .name = #field, .offset = offsetof(Settings, field), .kind = SETTING_##type
 
 enum {
-    TRAIN = COMMAND_TRAIN,
+    PLAN = COMMAND_PLAN,
+    TUNE = COMMAND_TUNE,
+    PLANNERS = PLAN | TUNE,
+    TRAIN = COMMAND_TRAIN | PLANNERS,
     DATA = COMMAND_DATA,
     EVAL = COMMAND_EVAL,
     GENERATE = COMMAND_GENERATE,
@@ -153,6 +156,10 @@ const Setting settings_table[] = {
      "Save and exit with 75 before this much time has passed: 90 (seconds), 45m, 1h30m, "
      "38:00:00 or 1-14:00:00."},
 
+    {FIELD(is_trial, BOOL), COMMAND_TRAIN, "false",
+     "Only time the steps, as tune does: evaluate nothing, and save neither checkpoints nor a "
+     "result."},
+
     {FIELD(device, STRING), RUNNERS | SELFTEST, "auto",
      "Where to compute. auto takes a GPU if there is one; reference is slow, for checking.",
      .choices = "auto cpu opencl cuda hip reference", .group = "Machine"},
@@ -184,6 +191,47 @@ const Setting settings_table[] = {
      "A DeepSpeed JSON file, read for its ZeRO stage, batch and optimiser."},
     {FIELD(ddp_timeout, DURATION), TRAIN | EVAL, "30m",
      "How long ranks wait for another before they name it and end; 0 for ever."},
+
+    {FIELD(site, STRING), PLANNERS, "local",
+     "The machine: local, lumi-g, supermuc-ng2, a100, h100, or a site file.", .group = "Cluster"},
+    {FIELD(nodes, INTEGER), PLANNERS, "0", "Nodes; 0 for as many as the ranks or the layout need.",
+     .high = 1 << 16},
+    {FIELD(ranks, INTEGER), PLANNERS, "0",
+     "Ranks in all; 0 for one a GPU, or on local as many as the layout needs.", .high = 1 << 20},
+    {FIELD(partition, STRING), PLANNERS, NULL, "The Slurm partition; else the site's first."},
+    {FIELD(time_limit, DURATION), TRAIN, "0",
+     "The length of one job; 0 for the partition's limit."},
+    {FIELD(stack, STRING), PLANNERS, "firn", "What will train.",
+     .choices = "firn deepspeed megatron fsdp nanotron torchtitan composer torchtune"},
+
+    {FIELD(virtual_pipeline, INTEGER), PLANNERS, "1", "Interleaved chunks of layers on each stage.",
+     .low = 1, .high = 1024, .group = "PyTorch stacks"},
+    {FIELD(context_parallel, INTEGER), PLANNERS, "1", "Ranks that share each row's tokens.",
+     .low = 1, .high = 1024},
+    {FIELD(sequence_parallel, SWITCH), PLANNERS, "auto",
+     "Tensor ranks also share the norms' tokens; auto as is usual in the stack."},
+    {FIELD(recompute_granularity, STRING), PLANNERS, "full",
+     "What gradient_checkpointing recomputes: each block, attention's core, or all but some "
+     "products.",
+     .choices = "full selective selective_op"},
+    {FIELD(fp8, BOOL), PLANNERS, "false", "Multiply in FP8."},
+
+    {FIELD(table, STRING), PLANNERS, NULL,
+     "A CSV file of runs: plan predicts each row, and tune replays its sweeps.",
+     .group = "Planning and tuning"},
+    {FIELD(calibrate, STRING), PLAN, NULL,
+     "A run's folder. Writes to output a copy of the site that predicts that run's speed."},
+    {FIELD(output, STRING), PLANNERS, NULL,
+     "plan: a folder for the stack's configuration files. tune: the best run file."},
+    {FIELD(trials, INTEGER), TUNE, "12", "The most layouts to try.", .low = 1, .high = 200},
+    {FIELD(trial_steps, INTEGER), TUNE, "4", "Steps of a trial; the first isn't timed.", .low = 2,
+     .high = 1e6},
+    {FIELD(trial_timeout, DURATION), TUNE, "0",
+     "When a trial counts as failed; 0 for 15 minutes plus five times its planned length."},
+    {FIELD(launcher, STRING), TUNE, "auto",
+     "What starts a trial's ranks. auto is srun in a Slurm job, else mpirun for firn and none for "
+     "your command.",
+     .choices = "auto srun mpirun none"},
 
     {FIELD(prompt, STRING), GENERATE, NULL, "The text to answer or continue.",
      .group = "Generation"},
@@ -229,10 +277,10 @@ static bool has_initials(const char *name, const char *initials) {
     return !name && !*initials;
 }
 
-const char *setting_nearest(const char *name) {
+const char *setting_nearest(const Setting *table, const char *name) {
     const char *nearest = NULL;
     int64_t lowest = INT64_MAX;
-    for (const Setting *setting = settings_table; setting->name; setting++) {
+    for (const Setting *setting = table; setting->name; setting++) {
         // Short forms (epochs, lr) are as common as slips of the finger.
         int64_t distance = 100 * string_distance(name, setting->name);
         if (strlen(name) > 3 && strstr(setting->name, name))

@@ -5,6 +5,8 @@
 
 #include <stddef.h>
 
+#define TRUE_WORDS "true yes on 1"
+
 typedef enum {
     SETTING_BOOL,
     SETTING_SWITCH,
@@ -44,11 +46,15 @@ extern const ForeignKey foreign_keys[];
 
 const Setting *setting_find(const char *name); // also by its other names
 const ForeignKey *foreign_key_find(const char *name);
-const char *setting_nearest(const char *name);
+const char *setting_nearest(const Setting *table, const char *name);
 
-bool setting_assign(const Setting *setting, Settings *settings, const StringList *values,
-                    Error *error);
-void setting_reset(const Setting *setting, Settings *settings);
+// These also serve other structs than Settings, each with a table of its own.
+bool setting_assign(const Setting *setting, void *record, const StringList *values, Error *error);
+void setting_reset(const Setting *setting, void *record);
+void setting_release(const Setting *setting, void *record);
+// Assigns the members of an object from yaml_parse, except those named in `others`.
+bool setting_assign_all(const Setting *table, void *record, json_t *object, const char *others,
+                        Error *error);
 // Whether `word` is among the space-separated `words`, in any letter case.
 bool setting_word_in(const char *word, const char *words);
 bool setting_is_truth_word(const char *word);

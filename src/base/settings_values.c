@@ -2,14 +2,13 @@
 #include "base/settings_table.h"
 
 #include "base/alloc.h"
-#include "base/json.h"
+#include "base/yaml.h"
 
 #include <ctype.h>
 #include <math.h>
 #include <string.h>
 #include <strings.h>
 
-#define TRUE_WORDS "true yes on 1"
 #define FALSE_WORDS "false no off 0"
 
 bool setting_word_in(const char *word, const char *words) {
@@ -172,9 +171,8 @@ static void assign_list(StringList *field, const StringList *values) {
     }
 }
 
-bool setting_assign(const Setting *setting, Settings *settings, const StringList *values,
-                    Error *error) {
-    void *field = (char *)settings + setting->offset;
+bool setting_assign(const Setting *setting, void *record, const StringList *values, Error *error) {
+    void *field = (char *)record + setting->offset;
     if (setting->kind == SETTING_LIST) {
         assign_list(field, values);
         return true;
@@ -197,13 +195,64 @@ bool setting_assign(const Setting *setting, Settings *settings, const StringList
     }
 }
 
-void setting_reset(const Setting *setting, Settings *settings) {
+void setting_reset(const Setting *setting, void *record) {
     StringList values = {0};
     string_list_add(&values, setting->initial ? setting->initial : "");
     Error error;
-    bool ok = setting_assign(setting, settings, &values, &error);
+    bool ok = setting_assign(setting, record, &values, &error);
     INVARIANT(ok);
     string_list_free(&values);
+}
+
+void setting_release(const Setting *setting, void *record) {
+    void *field = (char *)record + setting->offset;
+    if (setting->kind == SETTING_STRING)
+        free(*(char **)field);
+    else if (setting->kind == SETTING_LIST)
+        string_list_free(field);
+}
+
+// The items of a YAML list stay whole, commas and all.
+static bool assign_value(const Setting *setting, void *record, const json_t *value, Error *error) {
+    StringList values = {0};
+    bool ok = true;
+    for (size_t i = 0; i < (json_is_array(value) ? json_array_size(value) : 1); i++) {
+        const char *text =
+            json_string_value(json_is_array(value) ? json_array_get(value, i) : value);
+        ok = ok && (text || fail_input(error, "it takes a plain value, not nested keys."));
+        string_list_add(&values, text ? text : "");
+    }
+    if (ok && setting->kind == SETTING_LIST) {
+        setting_release(setting, record);
+        *(StringList *)((char *)record + setting->offset) = values;
+        return true;
+    }
+    ok = ok && setting_assign(setting, record, &values, error);
+    string_list_free(&values);
+    return ok;
+}
+
+bool setting_assign_all(const Setting *table, void *record, json_t *object, const char *others,
+                        Error *error) {
+    const char *key = NULL;
+    json_t *value = NULL;
+    if (!json_is_object(object))
+        return fail_input(error, "it takes keys with values, such as %s.", table->name);
+    json_object_foreach(object, key, value) {
+        const Setting *setting = table;
+        while (setting->name && strcmp(setting->name, key) != 0)
+            setting++;
+        if (setting_word_in(key, others) || (setting->name && json_is_null(value)))
+            continue;
+        if (!setting->name)
+            return fail_input(error, "unknown key \"%s\". Did you mean %s?", key,
+                              setting_nearest(table, key));
+        if (!assign_value(setting, record, value, error)) {
+            error_context(error, "%s", key);
+            return false;
+        }
+    }
+    return true;
 }
 
 static json_t *string_json(const char *string) {
@@ -243,4 +292,20 @@ json_t *settings_to_json(const Settings *settings, CommandId command) {
             json_object_set_new(object, setting->name,
                                 setting_json(setting, (const char *)settings + setting->offset));
     return object;
+}
+
+void settings_to_yaml(const Settings *settings, Text *out) {
+    const char *key = NULL;
+    json_t *given = NULL;
+    json_object_foreach(settings->given, key, given) {
+        const Setting *setting = setting_find(key);
+        if (!setting && json_is_string(given))
+            yaml_append_pair(out, key, given);
+        // What a DeepSpeed file says has been taken over.
+        if (!setting || setting_word_in(key, "json deepspeed"))
+            continue;
+        json_t *value = setting_json(setting, (const char *)settings + setting->offset);
+        yaml_append_pair(out, key, value);
+        json_decref(value);
+    }
 }

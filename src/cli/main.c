@@ -26,6 +26,9 @@ static const Command commands[] = {
      "    --use_peft --learning_rate 2e-4 --output_dir runs/first"},
     {"data", COMMAND_DATA, command_data, "Show what the model will see of a data set.",
      "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name chats.jsonl"},
+    {"plan", COMMAND_PLAN, command_plan,
+     "Say whether a run fits, how long it takes, and its best layout.",
+     "run.yaml --site lumi-g --nodes 1"},
     {"eval", COMMAND_EVAL, command_eval, "Measure loss and perplexity on a data set.",
      "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
     {"generate", COMMAND_GENERATE, command_generate, "Answer or continue a prompt.",
@@ -94,8 +97,16 @@ static void explain_model(const Command *command, const Settings *settings) {
                        settings->from_scratch ? " --from_scratch false" : "");
 }
 
+static bool read_settings(const Command *command, Settings *settings, int count, char **arguments,
+                          Error *error) {
+    bool plans = command->id & (COMMAND_PLAN | COMMAND_TUNE);
+    return (plans ? settings_parse_for_stack : settings_parse)(settings, count, arguments, error) &&
+           (settings->command.count == 0 || command->id == COMMAND_TUNE ||
+            fail_input(error, "%s takes no command after --. Remove it.", command->name));
+}
+
 static int run_command(const Command *command, int count, char **arguments) {
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count && strcmp(arguments[i], "--") != 0; i++)
         if (asks_for_help(arguments[i]))
             return print_settings(command);
     Settings settings = {0};
@@ -103,9 +114,10 @@ static int run_command(const Command *command, int count, char **arguments) {
     Mesh mesh = mesh_alone();
     if (command->id == COMMAND_TRAIN)
         stop_watch(); // a warning may come before MPI has started
-    bool ok = (!(command->id & (COMMAND_TRAIN | COMMAND_EVAL)) ||
-               mesh_open(&mesh, command->id == COMMAND_TRAIN, &error)) &&
-              mesh_agree(&mesh, settings_parse(&settings, count, arguments, &error), &error);
+    bool ok =
+        (!(command->id & (COMMAND_TRAIN | COMMAND_EVAL)) ||
+         mesh_open(&mesh, command->id == COMMAND_TRAIN, &error)) &&
+        mesh_agree(&mesh, read_settings(command, &settings, count, arguments, &error), &error);
     if (ok) {
         mesh.timeout = settings.ddp_timeout;
         explain_model(command, &settings);

@@ -11,7 +11,7 @@ bool command_train(Settings *settings, Mesh *mesh, Error *error) {
         command_print_json(result);
         return ok;
     }
-    if (ok && mesh_leads(mesh))
+    if (ok && mesh_leads(mesh) && !settings->is_trial)
         printf("Trained %lld steps to a loss of %.4f. The result is in %s\n",
                json_integer_value(json_object_get(result, "steps")),
                json_number_value(json_object_get(result, "loss")), settings->output_dir);

@@ -51,5 +51,6 @@ void reference_backend_open(Backend *backend);
 bool cpu_backend_open(Backend *backend, int threads, Error *error);
 // With the name `auto`, a machine without a usable GPU leaves backend->state NULL, and is no error.
 bool gpu_backend_open(Backend *backend, DeviceRequest request, Error *error);
+void gpu_backend_imagine(Backend *backend, int64_t memory);
 // Wraps a back end for tests, if FIRN_DELAY asks for that.
 bool delay_backend(Backend *backend, Error *error);

@@ -8,7 +8,8 @@ enum { TENSOR_ALIGNMENT = 256, MOST_ALONE = 32 };
 struct Stream {
     Device *device;
     int index;
-    OpTotals totals[OP_KINDS];
+    StreamWatcher *watcher;
+    void *watcher_context;
     void (*between)(void *context);
     void *between_context;
 };
@@ -34,10 +35,21 @@ static bool open_backend(Backend *backend, DeviceRequest request, Error *error) 
     return backend->state || cpu_backend_open(backend, request.threads, error);
 }
 
-Device *device_open(DeviceRequest request, Error *error) {
+static Device *create(void) {
     Device *device = alloc_zeroed(1, sizeof *device);
     for (int i = 0; i < STREAMS; i++)
         device->streams[i] = (Stream){device, i};
+    return device;
+}
+
+Device *device_imagine_gpu(int64_t memory) {
+    Device *device = create();
+    gpu_backend_imagine(&device->backend, memory);
+    return device;
+}
+
+Device *device_open(DeviceRequest request, Error *error) {
+    Device *device = create();
     if (open_backend(&device->backend, request, error) && delay_backend(&device->backend, error))
         return device;
     device_close(device);
@@ -119,7 +131,7 @@ void device_forget(Device *device) {
             device->backend.release(device->backend.state, &device->buffers[i]);
     memset(device->buffers, 0, sizeof device->buffers);
     memset(device->used, 0, sizeof device->used);
-    memset(device->streams->totals, 0, sizeof device->streams->totals);
+
     device->alone = 0;
     device->committed = false;
     device->failure.kind = ERROR_NONE;
@@ -149,7 +161,7 @@ int64_t device_total_bytes(const Device *device) {
 bool device_commit(Device *device, Error *error) {
     INVARIANT(!device->committed);
     device->committed = true;
-    memset(device->streams->totals, 0, sizeof device->streams->totals);
+
     for (int part = 0; part < COUNT_OF(device->buffers); part++)
         if (device->buffers[part].size > 0 &&
             !device->backend.allocate(device->backend.state, &device->buffers[part], error))
@@ -232,18 +244,16 @@ void stream_run(Stream *stream, const Op *op) {
     if (kernel->workspace)
         require_bytes(device, MEMORY_WORKSPACE, kernel->workspace(device->backend.state, op));
 
-    OpTotals *totals = &stream->totals[op->kind];
-    OpCost cost = op_cost(op);
-    totals->calls++;
-    totals->cost.flops += cost.flops;
-    totals->cost.bytes += cost.bytes;
+    if (!device->committed && stream->watcher)
+        stream->watcher(stream->watcher_context, op, 0);
     if (!device->committed || device->failure.kind != ERROR_NONE)
         return;
 
     KernelContext context = context_of(stream);
-    double start = clock_seconds();
+    double start = stream->watcher ? clock_seconds() : 0;
     kernel->run(&context, op);
-    totals->seconds += clock_seconds() - start;
+    if (stream->watcher && stream_wait(stream, &(Error){0}))
+        stream->watcher(stream->watcher_context, op, clock_seconds() - start);
     if (stream->between)
         stream->between(stream->between_context);
 }
@@ -262,6 +272,7 @@ bool stream_wait(Stream *stream, Error *error) {
     return false;
 }
 
-OpTotals stream_totals(const Stream *stream, OpKind kind) {
-    return stream->totals[kind];
+void stream_watch(Stream *stream, StreamWatcher *watcher, void *context) {
+    stream->watcher = watcher;
+    stream->watcher_context = context;
 }

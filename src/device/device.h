@@ -33,6 +33,8 @@ typedef struct {
 } DeviceRequest;
 
 Device *device_open(DeviceRequest request, Error *error);
+// Any GPU, on a machine that may have none: it states its workspace, and stays dry.
+Device *device_imagine_gpu(int64_t memory);
 void device_close(Device *device);
 const char *device_description(const Device *device); // the kernels chosen, in one line
 bool device_has_bf16(const Device *device);           // whether bf16 products beat f32 ones
@@ -83,11 +85,7 @@ void stream_call_between(Stream *stream, void (*call)(void *context), void *cont
 // Waits for all operations so far. A device's failure is sticky, and reported here.
 bool stream_wait(Stream *stream, Error *error);
 
-typedef struct {
-    int64_t calls;
-    OpCost cost;
-    double seconds; // of the host; 0 while dry
-} OpTotals;
-
-// What a kind of operation has added up to, since the device was opened or committed.
-OpTotals stream_totals(const Stream *stream, OpKind kind);
+// Is told of each operation, with its seconds unless the device is dry. The stream then waits for
+// each, which slows a GPU. NULL ends that.
+typedef void StreamWatcher(void *context, const Op *op, double seconds);
+void stream_watch(Stream *stream, StreamWatcher *watcher, void *context);

@@ -6,8 +6,6 @@
 // A reduction receives this many elements at a time, but no fewer than the second from each member.
 enum { ROUND_ELEMENTS = 1 << 20, SMALLEST_PIECE = 1 << 14 };
 
-typedef enum { TRANSFER_GATHER, TRANSFER_REDUCE, TRANSFER_HANDOVER } TransferKind;
-
 typedef struct {
     TransferKind kind;
     Reduction operands; // of a gather, `out` is what this rank gives
@@ -28,6 +26,8 @@ struct Exchange {
     Transport transport;
     Queue queues[LANES];
     bool is_advancing;
+    TransferClock clock;
+    int64_t imagined_bytes; // of single messages since they last finished
 };
 
 // Where devices send by themselves, each lane has events for its latest transfers, and one more.
@@ -198,7 +198,22 @@ Mesh *exchange_mesh(const Exchange *exchange) {
     return exchange->mesh;
 }
 
+void exchange_imagine(Exchange *exchange, TransferClock clock) {
+    exchange->clock = clock;
+}
+
+// Such a ticket's number is the time at which its transfer ends.
+static Ticket start_imagined(Exchange *exchange, Lane lane, TransferKind kind, Group group,
+                             int64_t bytes) {
+    exchange->queues[lane].started =
+        exchange->clock.start(exchange->clock.context, lane, kind, group, bytes);
+    return (Ticket){lane, exchange->queues[lane].started};
+}
+
 static Ticket start(Exchange *exchange, Lane lane, Transfer transfer) {
+    if (exchange->clock.start)
+        return start_imagined(exchange, lane, transfer.kind, transfer.operands.group,
+                              tensor_bytes(transfer.operands.whole));
     Queue *queue = &exchange->queues[lane];
     INVARIANT(tensor_is_dense(transfer.operands.whole) && tensor_is_dense(transfer.operands.out));
     queue->items = alloc_grow(queue->items, &queue->capacity, queue->count + 1, sizeof transfer);
@@ -234,6 +249,10 @@ Ticket exchange_start_handover(Exchange *exchange, Lane lane, Tensor tensor) {
 
 void exchange_wait(Exchange *exchange, Ticket ticket) {
     const Queue *queue = &exchange->queues[ticket.lane];
+    if (exchange->clock.wait) {
+        exchange->clock.wait(exchange->clock.context, ticket.number);
+        return;
+    }
     if (has_own_stream(exchange, ticket.lane) && ticket.number > 0)
         stream_await(device_stream(exchange->device), event_of(ticket));
     if (queue->finished >= ticket.number)
@@ -291,15 +310,25 @@ void exchange_take_over(Exchange *exchange, int from, Tensor tensor) {
 }
 
 void exchange_send(Exchange *exchange, int peer, Tensor tensor) {
-    post_send(exchange, LANE_LAYER, peer, tensor);
+    if (exchange->clock.start)
+        exchange->imagined_bytes += tensor_bytes(tensor);
+    else
+        post_send(exchange, LANE_LAYER, peer, tensor);
 }
 
 void exchange_receive(Exchange *exchange, int peer, Tensor tensor) {
-    post_receive(exchange, LANE_LAYER, peer, tensor);
+    if (!exchange->clock.start)
+        post_receive(exchange, LANE_LAYER, peer, tensor);
 }
 
 void exchange_finish(Exchange *exchange) {
-    finish_messages(exchange, LANE_LAYER, WAIT_COMMUNICATION);
+    if (exchange->clock.start)
+        exchange_wait(exchange,
+                      start_imagined(exchange, LANE_LAYER, TRANSFER_ALL_TO_ALL,
+                                     exchange->mesh->grid.expert, exchange->imagined_bytes));
+    else
+        finish_messages(exchange, LANE_LAYER, WAIT_COMMUNICATION);
+    exchange->imagined_bytes = 0;
 }
 
 void exchange_swap(Exchange *exchange, Group group, void *parts, int64_t size) {

@@ -25,6 +25,24 @@ void exchange_free(Exchange *exchange);
 bool exchange_is_staged(const Exchange *exchange); // through the hosts
 Mesh *exchange_mesh(const Exchange *exchange);
 
+typedef enum {
+    TRANSFER_GATHER,
+    TRANSFER_REDUCE,
+    TRANSFER_HANDOVER,
+    TRANSFER_ALL_TO_ALL
+} TransferKind;
+
+// For a plan, on a mesh without a link: transfers are told to a clock instead of being walked.
+// Times are positive, and rise on each lane.
+typedef struct {
+    void *context;
+    int64_t (*start)(void *context, Lane lane, TransferKind kind, Group group,
+                     int64_t bytes); // its end
+    void (*wait)(void *context, int64_t end);
+} TransferClock;
+
+void exchange_imagine(Exchange *exchange, TransferClock clock);
+
 static inline Tensor group_part(Group group, Tensor whole) {
     Span rows = group_share(group, whole.rows);
     return tensor_rows(whole, rows.first, rows.count);

@@ -9,10 +9,6 @@
 // For the program, the libraries' code and buffers, and the blocks in which files are copied.
 static const int64_t host_reserve = 192 << 20;
 
-typedef struct {
-    bool bf16, recompute;
-} Way;
-
 static bool allows(Switch setting, bool value) {
     return setting == SWITCH_AUTO || (setting == SWITCH_ON) == value;
 }
@@ -43,27 +39,37 @@ static int64_t needed_bytes(const Engine *engine) {
     return total;
 }
 
-typedef struct {
-    const ModelSource *source;
-    const EngineWork *work;
-    ModelShare share;
-    int64_t own_budget;
-} Rehearsal;
+void engine_attach(Engine *engine, Mesh *mesh, Device *device) {
+    *engine = (Engine){mesh, device, device_stream(device), exchange_create(mesh, device)};
+}
 
-static bool rehearse(Engine *engine, const Rehearsal *rehearsal, Way way, Error *error) {
-    const EngineWork *work = rehearsal->work;
+int engine_list_ways(const EngineWork *work, bool bf16_is_faster, Way ways[MOST_WAYS]) {
+    int count = 0;
+    for (int i = 0; i < MOST_WAYS; i++) {
+        Way way = {i < 2 ? bf16_is_faster : !bf16_is_faster, i % 2};
+        if (allows(work->bf16, way.bf16) &&
+            allows(work->trains ? work->recompute : SWITCH_OFF, way.recompute))
+            ways[count++] = way;
+    }
+    return count;
+}
+
+bool engine_declare(Engine *engine, const ModelSource *source, const Settings *settings,
+                    bool trains, bool bf16, Error *error) {
     model_free(engine->model);
+    engine->model = model_create(source, engine->exchange,
+                                 layout_share(settings, &source->config, &engine->mesh->grid,
+                                              trains && !source->has_adapter),
+                                 bf16 ? TYPE_BF16 : TYPE_F32, trains, error);
+    return mesh_agree(engine->mesh, engine->model != NULL, error);
+}
+
+void engine_rehearse(Engine *engine, const EngineWork *work, bool recomputes) {
     device_forget(engine->device);
-    engine->recomputes = way.recompute;
-    engine->model = model_create(rehearsal->source, engine->exchange, rehearsal->share,
-                                 way.bf16 ? TYPE_BF16 : TYPE_F32, work->trains, error);
-    if (!mesh_agree(engine->mesh, engine->model != NULL, error))
-        return false;
+    engine->recomputes = recomputes;
     model_lay_out(engine->model, engine->device, work->positions);
     work->rehearse(engine, work->context);
     store_settle(&engine->model->store);
-    compare_ranks(engine, rehearsal->own_budget);
-    return true;
 }
 
 static void print_memory(const Engine *engine) {
@@ -104,15 +110,16 @@ static bool refuse(const Engine *engine, const Settings *settings, const EngineW
         error_append(error, work->trains ? " a smaller per_device_train_batch_size with more "
                                            "gradient_accumulation_steps; a lower max_length;"
                                          : " a smaller batch or fewer tokens;");
-    error_append(error, " a smaller model; a machine or job with more memory.");
+    error_append(error, " a smaller model; a machine or job with more memory.%s",
+                 work->trains ? " firn plan names the cheapest change that fits." : "");
     return false;
 }
 
 // The ranks of a node share its memory, and all measure it before any of them allocates.
-static int64_t find_budget(const Engine *engine, const Settings *settings) {
-    int64_t budget = device_free_bytes(engine->device);
-    if (device_shares_host_memory(engine->device))
-        budget = size_max(budget / mesh_ranks_on_node(engine->mesh) - host_reserve, 0);
+int64_t engine_budget(const Device *device, int64_t ranks_on_node, const Settings *settings) {
+    int64_t budget = device_free_bytes(device);
+    if (device_shares_host_memory(device))
+        budget = size_max(budget / ranks_on_node - host_reserve, 0);
     return settings->max_memory > 0 ? size_min(budget, settings->max_memory) : budget;
 }
 
@@ -125,29 +132,23 @@ bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Se
     if (!setup_check_kernels(mesh, engine->device, &source->config,
                              allows(work.bf16, faster) ? faster : !faster, work.trains, error))
         return false;
-    engine->stream = device_stream(engine->device);
-    engine->exchange = exchange_create(mesh, engine->device);
-    Rehearsal rehearsal = {
-        source, &work,
-        layout_share(settings, &source->config, &mesh->grid, work.trains && !source->has_adapter),
-        find_budget(engine, settings)};
-    const Way ways[] = {{faster, false}, {faster, true}, {!faster, false}, {!faster, true}};
-    Way smallest = ways[0];
-    int64_t fewest_bytes = INT64_MAX;
-    for (int i = 0; i < COUNT_OF(ways); i++) {
-        if (!allows(work.bf16, ways[i].bf16) ||
-            !allows(work.trains ? work.recompute : SWITCH_OFF, ways[i].recompute))
-            continue;
-        if (!rehearse(engine, &rehearsal, ways[i], error))
+    engine_attach(engine, mesh, engine->device);
+    int64_t budget = engine_budget(engine->device, mesh_ranks_on_node(mesh), settings);
+    Way ways[MOST_WAYS];
+    int count = engine_list_ways(&work, faster, ways);
+    Engine smallest = {.most_bytes = INT64_MAX};
+    for (int i = 0; i < count; i++) {
+        if (!engine_declare(engine, source, settings, work.trains, ways[i].bf16, error))
             return false;
+        engine_rehearse(engine, &work, ways[i].recompute);
+        compare_ranks(engine, budget);
         if (needed_bytes(engine) <= engine->budget)
             return mesh_agree(mesh, weights_check(engine->model, error), error);
-        if (needed_bytes(engine) < fewest_bytes) {
-            fewest_bytes = needed_bytes(engine);
-            smallest = ways[i];
-        }
+        smallest = engine->most_bytes < smallest.most_bytes ? *engine : smallest;
     }
-    return rehearse(engine, &rehearsal, smallest, error) && refuse(engine, settings, &work, error);
+    memcpy(engine->part_bytes, smallest.part_bytes, sizeof smallest.part_bytes);
+    engine->budget = smallest.budget;
+    return refuse(engine, settings, &work, error);
 }
 
 static void print_kinds(const Model *model) {
@@ -202,9 +203,14 @@ bool engine_start(Engine *engine, uint64_t seed, bool frozen_only, Error *error)
     return weights_load(engine->model, engine->stream, seed, frozen_only, error);
 }
 
-void engine_close(Engine *engine) {
+void engine_detach(Engine *engine) {
     model_free(engine->model);
     exchange_free(engine->exchange);
-    device_close(engine->device);
     *engine = (Engine){0};
+}
+
+void engine_close(Engine *engine) {
+    Device *device = engine->device;
+    engine_detach(engine);
+    device_close(device);
 }

@@ -37,3 +37,20 @@ void engine_describe(const Engine *engine, const Settings *settings);
 // Allocates the memory and loads the weights; see weights_load.
 bool engine_start(Engine *engine, uint64_t seed, bool frozen_only, Error *error);
 void engine_close(Engine *engine);
+
+// The pieces of engine_plan, which `firn plan` uses for any rank of an imagined mesh.
+typedef struct {
+    bool bf16, recompute;
+} Way;
+
+enum { MOST_WAYS = 4 };
+
+// Those that the work allows, the fastest first.
+int engine_list_ways(const EngineWork *work, bool bf16_is_faster, Way ways[MOST_WAYS]);
+int64_t engine_budget(const Device *device, int64_t ranks_on_node, const Settings *settings);
+void engine_attach(Engine *engine, Mesh *mesh, Device *device);
+bool engine_declare(Engine *engine, const ModelSource *source, const Settings *settings,
+                    bool trains, bool bf16, Error *error);
+// Afterwards the dry device knows the bytes of each part.
+void engine_rehearse(Engine *engine, const EngineWork *work, bool recomputes);
+void engine_detach(Engine *engine); // leaves the device open

@@ -55,6 +55,11 @@ static bool check_layout(Layout *layout, int ranks, const ModelConfig *config, E
     return check_tensor(layout->tensor, config, error);
 }
 
+bool layout_is_possible(Layout *layout, int ranks, const ModelConfig *config) {
+    Error unused;
+    return check_layout(layout, ranks, config, &unused);
+}
+
 static double distance(Layout a, Layout b) {
     return fabs(log((double)a.tensor / b.tensor)) + fabs(log((double)a.pipeline / b.pipeline)) +
            fabs(log((double)a.expert / b.expert));
@@ -73,14 +78,13 @@ static void consider(Layout *nearest, Layout wanted, Layout layout) {
 
 static void suggest(Layout wanted, int ranks, const ModelConfig *config, Error *error) {
     Layout nearest[SUGGESTIONS] = {0};
-    Error unused;
     for (int tensor = 1; tensor <= ranks; tensor++)
         for (int pipeline = 1; ranks % tensor == 0 && pipeline <= ranks / tensor; pipeline++)
             for (int expert = 1;
                  ranks / tensor % pipeline == 0 && expert <= size_max(config->experts.count, 1);
                  expert++) {
                 Layout layout = {0, tensor, pipeline, expert};
-                if (check_layout(&layout, ranks, config, &unused))
+                if (layout_is_possible(&layout, ranks, config))
                     consider(nearest, wanted, layout);
             }
     error_append(error, ". The nearest layouts for %d rank%s:", ranks, ranks > 1 ? "s" : "");
@@ -91,7 +95,7 @@ static void suggest(Layout wanted, int ranks, const ModelConfig *config, Error *
             error_append(error, ", expert_parallel %d", nearest[i].expert);
     }
     int64_t fewest = (int64_t)wanted.tensor * wanted.pipeline * wanted.expert;
-    if (fewest <= INT32_MAX && check_layout(&wanted, (int)fewest, config, &unused))
+    if (fewest <= INT32_MAX && layout_is_possible(&wanted, (int)fewest, config))
         error_append(error, ". Or start %" PRId64 " ranks with mpirun or srun", fewest);
     error_append(error, ".");
 }
@@ -144,7 +148,7 @@ static double block_size(const ModelConfig *config, int64_t experts) {
 static Span stage_blocks(const Settings *settings, const ModelConfig *config, Group stages) {
     if (stages.size == 1)
         return (Span){0, config->layers};
-    if (settings->pipeline_layers.count > 0) {
+    if (settings->pipeline_layers.count == stages.size) {
         Span blocks = {0};
         for (int stage = 0; stage <= stages.index; stage++)
             blocks = (Span){span_end(blocks), given_layers(settings, stage)};

@@ -142,6 +142,21 @@ bool source_open(ModelSource *source, const Settings *settings, HubFiles files, 
             check_tied_head(source, error));
 }
 
+bool source_open_outline(ModelSource *source, const Settings *settings, Error *error) {
+    if (!source_open(source, settings, HUB_DESCRIPTION, error))
+        return false;
+    bool ok = !source->config.tied_head || settings->from_scratch ||
+              !tensor_files_open(&source->weights, source->folder, MODEL_STEM, &(Error){0}) ||
+              check_tied_head(source, error);
+    tensor_files_close(&source->weights);
+    if (!ok || !source->adapter_folder)
+        return ok;
+    const char *name = settings->adapter_name_or_path;
+    free(hub_resolve(name ? name : settings->model_name_or_path,
+                     name ? NULL : settings->model_revision, HUB_WEIGHTS, error));
+    return tensor_files_open(&source->adapter_weights, source->adapter_folder, ADAPTER_STEM, error);
+}
+
 bool source_open_text(ModelSource *source, const Settings *settings, Error *error) {
     *source = (ModelSource){0};
     if (!find_folders(source, settings, HUB_DESCRIPTION, error))

@@ -26,6 +26,8 @@ typedef struct {
 // model_name_or_path may also be an adapter, which names its base. With HUB_DESCRIPTION no weight
 // file is fetched or opened. The source must be closed even if this fails.
 bool source_open(ModelSource *source, const Settings *settings, HubFiles files, Error *error);
+// Enough to lay the model out: no weights are fetched, but an adapter's, which say what it adapts.
+bool source_open_outline(ModelSource *source, const Settings *settings, Error *error);
 // Only the folders, and the config if it is one that firn knows: text needs no architecture.
 bool source_open_text(ModelSource *source, const Settings *settings, Error *error);
 // Adds the new adapter that use_peft asks for, unless there is a stored one.

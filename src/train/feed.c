@@ -24,7 +24,7 @@ void feed_free(Feed *feed) {
 // One forward, one backward: a stage runs ahead by as many micro-batches as stages follow it.
 void feed_rehearse(Feed *feed, Engine *engine) {
     Group stages = engine->mesh->grid.pipeline;
-    if (!feed->order)
+    if (feed->worst.tokens == 0)
         return;
     pipeline_free(&feed->pipeline);
     pipeline_rehearse(&feed->pipeline, engine, feed->worst,

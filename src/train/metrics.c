@@ -7,12 +7,17 @@
 #include <string.h>
 #include <unistd.h>
 
-static void keep_lines(const Text *old, int64_t step, json_t *addition, Text *kept) {
+json_t *metrics_read(const char *folder, Error *error) {
+    char *path = path_join(folder, "metrics.jsonl");
+    json_t *lines = json_lines_read(path, error);
+    free(path);
+    return lines;
+}
+
+static void keep_lines(json_t *lines, int64_t step, json_t *addition, Text *kept) {
     int64_t previous = 0;
-    for (int64_t at = 0, length = 0; at < old->length; at += length + 1) {
-        const char *end = memchr(old->bytes + at, '\n', old->length - at);
-        length = end ? end - old->bytes - at : old->length - at;
-        json_t *line = json_loadb(old->bytes + at, length, 0, NULL);
+    for (size_t i = 0; i < json_array_size(lines); i++) {
+        json_t *line = json_array_get(lines, i);
         int64_t number = json_integer_value(json_object_get(line, "step"));
         if (number == step && addition)
             json_object_update(line, addition);
@@ -22,19 +27,17 @@ static void keep_lines(const Text *old, int64_t step, json_t *addition, Text *ke
             free(text);
             previous = number;
         }
-        json_decref(line);
     }
 }
 
 bool metrics_open(Metrics *metrics, const char *folder, int64_t step, json_t *addition,
                   Error *error) {
     *metrics = (Metrics){path_join(folder, "metrics.jsonl"), -1};
-    Text old = {0};
     Text kept = {0};
-    bool ok = !path_is_file(metrics->path) || file_read(metrics->path, &old, error);
-    keep_lines(&old, step, addition, &kept);
-    ok = ok && file_write(metrics->path, kept.bytes, kept.length, error);
-    text_free(&old);
+    json_t *lines = path_is_file(metrics->path) ? metrics_read(folder, error) : json_array();
+    keep_lines(lines, step, addition, &kept);
+    bool ok = lines && file_write(metrics->path, kept.bytes, kept.length, error);
+    json_decref(lines);
     text_free(&kept);
     if (ok)
         metrics->descriptor = open(metrics->path, O_WRONLY | O_APPEND | O_CLOEXEC);

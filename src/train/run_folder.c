@@ -13,7 +13,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#define RECORD_FILE "firn_run.json"
 #define LOCK_FILE ".lock"
 
 enum { FORMAT = 1 };

@@ -5,6 +5,7 @@
 #include "base/console.h"
 #include "base/random.h"
 #include "model/weights.h"
+#include "train/deadline.h"
 #include "train/optimiser.h"
 #include "train/stop.h"
 
@@ -24,17 +25,10 @@ typedef struct {
 // What this process has measured, for the ETA and for max_time.
 typedef struct {
     Progress progress;
+    Deadline deadline;
     int64_t steps, tokens;
     double step_seconds, slowest_step, evaluation_seconds, save_seconds, saved_at;
 } Pace;
-
-void trainer_rehearse(Engine *engine, void *context) {
-    Trainer *trainer = context;
-    feed_rehearse(&trainer->training, engine);
-    feed_rehearse(&trainer->held_out, engine);
-    optimiser_measure(engine, NULL);
-    optimiser_update(engine, trainer->settings, 1, 0, 0);
-}
 
 static bool fail_diverged(const char *what, int64_t step, Error *error) {
     return fail_runtime(error,
@@ -139,6 +133,8 @@ static void show_step(const Trainer *trainer, const Step *step, Pace *pace, bool
         "step %" PRId64 "/%" PRId64 "  loss %.4f  %s tokens/s  ETA %s", trainer->step, steps,
         trainer->loss, label_count(llround((double)pace->tokens / pace->step_seconds)).text,
         label_duration(left).text);
+    if (trainer->step >= DEADLINE_FIRST_STEP && pace->steps > 1 && trainer->step < steps)
+        deadline_compare(&pace->deadline, left);
 }
 
 static bool write_model(const Trainer *trainer, NumberType type, const char *folder, Error *error) {
@@ -156,7 +152,7 @@ static bool write_checkpoint(void *context, const char *folder, Error *error) {
 }
 
 static bool save(Trainer *trainer, Pace *pace, Error *error) {
-    if (trainer->saved_step == trainer->step)
+    if (trainer->saved_step == trainer->step || trainer->settings->is_trial)
         return true;
     double start = clock_seconds();
     Checkpoint checkpoint = {trainer->step, json_pack("{s:O}", "identity", trainer->identity)};
@@ -180,7 +176,7 @@ static bool save(Trainer *trainer, Pace *pace, Error *error) {
 }
 
 static bool evaluation_is_due(const Trainer *trainer, int64_t step) {
-    return trainer->held_out.order &&
+    return trainer->held_out.order && !trainer->settings->is_trial &&
            schedule_is_due(&trainer->schedule, trainer->schedule.eval_every, step);
 }
 
@@ -248,7 +244,8 @@ static void explain_end(const Trainer *trainer, Error *error) {
 
 bool trainer_complete(Trainer *trainer, Error *error) {
     double checkpoint_bytes = 12 * (double)store_count(&trainer->engine.model->store, NULL, true);
-    Pace pace = {.saved_at = clock_seconds(),
+    Pace pace = {.deadline = deadline_find(trainer->settings, trainer->started_at),
+                 .saved_at = clock_seconds(),
                  .save_seconds = checkpoint_bytes / cautious_write_rate};
     stop_defer();
     bool ok = true;
@@ -256,8 +253,9 @@ bool trainer_complete(Trainer *trainer, Error *error) {
         ok = advance(trainer, &pace, error);
     progress_end(&pace.progress);
     NumberType type = strcmp(trainer->settings->save_dtype, "bfloat16") == 0 ? TYPE_BF16 : TYPE_F32;
-    if (ok && catch_up_evaluation(trainer, error) &&
-        write_model(trainer, type, trainer->folder.path, error))
+    if (ok &&
+        (trainer->settings->is_trial || (catch_up_evaluation(trainer, error) &&
+                                         write_model(trainer, type, trainer->folder.path, error))))
         return true;
     if (error->kind == ERROR_STOPPED)
         save(trainer, &pace, error); // a failure replaces the error

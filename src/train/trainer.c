@@ -8,6 +8,7 @@
 #include "model/layout.h"
 #include "model/weights.h"
 #include "train/identity.h"
+#include "train/rehearsal.h"
 #include "train/stop.h"
 
 #include <inttypes.h>
@@ -17,16 +18,11 @@
 static void create_feeds(Trainer *trainer) {
     const Settings *settings = trainer->settings;
     int64_t batch = settings->per_device_train_batch_size;
-    int64_t eval_batch = settings->per_device_eval_batch_size;
-    if (!settings_given(settings, "per_device_eval_batch_size"))
-        eval_batch = size_min(eval_batch, batch);
-    feed_create(&trainer->training, trainer->splits.train,
-                (OrderOptions){settings->packing ? settings->max_length : 0,
-                               settings->shuffle_dataset, settings->seed},
-                batch, true);
+    feed_create(&trainer->training, trainer->splits.train, rehearsal_order(settings), batch, true);
     trainer->training.most_batches = settings->gradient_accumulation_steps;
     trainer->training.balance_weight = settings->router_aux_loss_coef;
-    feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0}, eval_batch, false);
+    feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0},
+                rehearsal_eval_batch(settings, batch), false);
     trainer->schedule = schedule_create(settings, order_rows(trainer->training.order),
                                         trainer->mesh->grid.data.size);
 }
@@ -164,14 +160,10 @@ static void describe_run(const Trainer *trainer) {
 static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
     const Settings *settings = trainer->settings;
     Engine *engine = &trainer->engine;
-    EngineWork work = {
-        .trains = true,
-        .bf16 = identity_choice(stored, "bf16", settings->bf16),
-        .recompute =
-            identity_choice(stored, "gradient_checkpointing", settings->gradient_checkpointing),
-        .positions = size_max(trainer->training.worst.longest, trainer->held_out.worst.longest),
-        .rehearse = trainer_rehearse,
-        .context = trainer};
+    Rehearsal rehearsal = {settings, &trainer->training, &trainer->held_out};
+    EngineWork work = rehearsal_work(&rehearsal);
+    work.bf16 = identity_choice(stored, "bf16", work.bf16);
+    work.recompute = identity_choice(stored, "gradient_checkpointing", work.recompute);
     if (!engine_plan(engine, trainer->mesh, &trainer->source, settings, work, error))
         return false;
     identity_set_layout(trainer->identity, engine->model->type == TYPE_BF16, engine->recomputes);
@@ -225,6 +217,9 @@ static bool run(Trainer *trainer, json_t **result, Error *error) {
         *result = json_incref(folder->result);
         return true;
     }
+    if (trainer->settings->is_trial && folder->identity)
+        return fail_input(error, "is_trial: %s holds a run. Choose a new output_dir.",
+                          folder->path);
     json_t *stored = NULL;
     bool ok = find_start(trainer, finished_steps, &stored, error) &&
               load_model(trainer, stored, error) && mesh_agree(mesh, begin(trainer, error), error);
@@ -235,7 +230,7 @@ static bool run(Trainer *trainer, json_t **result, Error *error) {
     if (ok || error->kind == ERROR_STOPPED)
         *result = trainer_result(trainer, ok);
     return ok && mesh_agree(mesh,
-                            !mesh_leads(mesh) ||
+                            !mesh_leads(mesh) || trainer->settings->is_trial ||
                                 run_folder_finish(folder, trainer->identity, *result, error),
                             error);
 }

@@ -29,7 +29,6 @@ typedef struct {
     double loss, eval_loss;   // of that step; NaN where it wasn't measured
 } Trainer;
 
-void trainer_rehearse(Engine *engine, void *context); // with a Trainer
 // Takes the steps that are left, and writes the result.
 bool trainer_complete(Trainer *trainer, Error *error);
 json_t *trainer_result(const Trainer *trainer, bool finished);

@@ -167,6 +167,14 @@ bool reader_open(Reader *reader, const char *path, const Settings *settings, con
                       path);
 }
 
+bool reader_open_table(Reader *reader, const char *path, const char *key_column, Error *error) {
+    *reader = (Reader){path, .key_column = key_column};
+    return text_stream_open(&reader->stream, path, error) &&
+           text_stream_fill(&reader->stream, 1 << 16, error) &&
+           check_signature(reader, FILE_CSV, error) &&
+           table_reader_open(reader, file_kind(path) == FILE_TSV, error);
+}
+
 bool reader_next(Reader *reader, RawRecord *record, Text *bytes, Error *error) {
     int64_t start = bytes->length;
     *record = (RawRecord){RECORD_END};

@@ -31,12 +31,16 @@ struct Reader {
     bool (*next)(Reader *reader, RawRecord *record, Text *bytes, Error *error);
     void (*close)(void *state); // optional
     void *state;
-    int64_t position; // in the file, for one that isn't read through the stream
+    int64_t position;       // in the file, for one that isn't read through the stream
+    const char *key_column; // instead of `columns`, for a table that holds no samples
 };
 
 // The reader must be closed even if this fails.
 bool reader_open(Reader *reader, const char *path, const Settings *settings, const Columns *columns,
                  Error *error);
+// Any CSV or TSV file; its header is the first row that names `key_column`.
+bool reader_open_table(Reader *reader, const char *path, const char *key_column, Error *error);
+bool table_is_named(const char *cell, const char *name); // in any letter case, between any spaces
 bool reader_next(Reader *reader, RawRecord *record, Text *bytes, Error *error);
 int64_t reader_position(const Reader *reader);
 void reader_close(Reader *reader);

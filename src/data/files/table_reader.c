@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <strings.h>
 
 enum { TITLE_ROWS = 30, MOST_COLUMNS = 1 << 14 };
 
@@ -144,15 +145,24 @@ static void close_table(void *state) {
     free(table);
 }
 
+bool table_is_named(const char *cell, const char *name) {
+    cell += strspn(cell, " ");
+    return strncasecmp(cell, name, strlen(name)) == 0 &&
+           is_blank(cell + strlen(name), (int64_t)(strlen(cell) - strlen(name)));
+}
+
 // Takes the row as the header if it makes a shape. *repeated is a column that it has twice.
 static bool take_header(const Reader *reader, const Row *row, Field *repeated) {
     Table *table = reader->state;
     size_t count = json_array_size(row->cells);
     unsigned fields = 0;
     bool padded = count > 1 && cell_at(row->cells, 0)[0] != ' ';
+    bool has_key = false;
     *repeated = FIELDS;
     for (size_t i = 0; i < count; i++) {
-        Field field = columns_find(reader->columns, cell_at(row->cells, i));
+        Field field =
+            reader->columns ? columns_find(reader->columns, cell_at(row->cells, i)) : FIELDS;
+        has_key |= reader->key_column && table_is_named(cell_at(row->cells, i), reader->key_column);
         padded &= i == 0 || (cell_at(row->cells, i)[0] == ' ' &&
                              !string_ends_with(cell_at(row->cells, i), " "));
         if (field == FIELDS)
@@ -161,8 +171,10 @@ static bool take_header(const Reader *reader, const Row *row, Field *repeated) {
         fields |= 1U << field;
         table->required = i + 1;
     }
-    if (row->fault || columns_shape(reader->columns, fields) == SHAPES)
+    if (row->fault ||
+        (reader->columns ? columns_shape(reader->columns, fields) == SHAPES : !has_key))
         return false;
+    table->required = reader->columns ? table->required : 1;
     table->header = json_incref(row->cells);
     table->padded = padded;
     table->separator = count > 1 ? table->separator : '\n';
@@ -198,10 +210,13 @@ bool table_reader_open(Reader *reader, bool prefers_tabs, Error *error) {
                         "%s:%" PRId64
                         ": found no header with known columns; the file starts with \"%s\".",
                         reader->path, line, first_line);
-        columns_explain(error);
+        if (reader->columns)
+            columns_explain(error);
+        else
+            error_append(error, " Give it a header row with the column %s.", reader->key_column);
     }
     free(first_line);
-    return ok && (repeated == FIELDS ||
+    return ok && (repeated == FIELDS || !reader->columns ||
                   fail_input(error, "%s:%" PRId64 ": two columns are named %s. Rename one.",
                              reader->path, line, reader->columns->names[repeated]));
 }

@@ -131,6 +131,29 @@ static bool read_choice(const char *variable, const char *const words[3], int ot
                       words[0], words[1], words[2]);
 }
 
+static Gpu *create_gpu(void) {
+    Gpu *gpu = alloc_zeroed(1, sizeof *gpu);
+    gpu_add_elementwise(gpu->operations);
+    gpu_add_rows(gpu->operations);
+    gpu_add_products(gpu->operations);
+    return gpu;
+}
+
+static int64_t imagined_free_bytes(const void *state) {
+    return size_max(((const Gpu *)state)->imagined_memory - 2 * driver_reserve, 0);
+}
+
+// No workspace depends on the vendor.
+void gpu_backend_imagine(Backend *backend, int64_t memory) {
+    Gpu *gpu = create_gpu();
+    gpu->info = (GpuInfo){.width = 32, .shared_bytes = 1 << 16};
+    gpu->imagined_memory = memory;
+    *backend = (Backend){
+        .state = gpu, .has_bf16 = true, .free_bytes = imagined_free_bytes, .close = close_gpu};
+    for (OpKind kind = 0; kind < OP_KINDS; kind++)
+        backend->kernels[kind] = (Kernel){NULL, workspace};
+}
+
 static bool open_gpu(Gpu *gpu, const char *name, DeviceRequest request, Error *error) {
     static const char *const widths[] = {"16", "32", "64"};
     static const char *const tiles[] = {"portable", "emulated", "matrix"};
@@ -150,9 +173,7 @@ static bool open_gpu(Gpu *gpu, const char *name, DeviceRequest request, Error *e
     gpu->tile_mode = (TileMode)tile;
     gpu->uses_library = gpu->info.library != NULL;
     gpu->cache_folder = request.cache_folder ? path_join(request.cache_folder, "kernels") : NULL;
-    gpu_add_elementwise(gpu->operations);
-    gpu_add_rows(gpu->operations);
-    gpu_add_products(gpu->operations);
+
     return true;
 }
 
@@ -161,7 +182,7 @@ bool gpu_backend_open(Backend *backend, DeviceRequest request, Error *error) {
     const char *name = is_auto ? gpu_present_under("/") : request.name;
     if (!name)
         return true;
-    Gpu *gpu = alloc_zeroed(1, sizeof *gpu);
+    Gpu *gpu = create_gpu();
     if (!open_gpu(gpu, name, request, error)) {
         close_gpu(gpu);
         error->kind = ERROR_INPUT;

@@ -24,6 +24,7 @@ typedef struct {
     char *cache_folder; // may be NULL
     Loaded *loaded;
     int64_t loaded_count, loaded_capacity;
+    int64_t imagined_memory; // without a driver
 } Gpu;
 
 // Compiles at first use, through the disk cache. NULL after a failure.

@@ -1,0 +1,202 @@
+// Fits the constants of the PyTorch stacks and of four devices to a table of runs, and scores the
+// model on groups that were left out of the fit.
+//
+//   build/fit_stacks tests/fixtures/runs.csv
+//
+// Every fit starts from the same physical guesses, and is drawn back to them where rows are few.
+#include "base/console.h"
+#include "plan/torch/runs.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    FOLDS = 10,
+    ROUNDS = 40,
+    FITTED_DEVICES = 4,
+    DEVICE_CONSTANTS = 5,
+    STACK_CONSTANTS = sizeof(StackFit) / sizeof(double)
+};
+
+typedef struct {
+    double guess, spread, low, high; // the spread is of its logarithm
+} Prior;
+
+static const Prior stack_priors[STACK_CONSTANTS] = {
+    {1.8, 0.5, 0.7, 8},   {25, 0.4, 8, 80},    {1, 0.3, 0.4, 2},    {2, 0.6, 0.2, 8},
+    {0.9, 0.3, 0.2, 1.5}, {0.4, 0.7, 0.03, 2}, {1.5, 0.2, 1, 2},    {1.15, 0.25, 0.8, 3},
+    {10, 0.35, 4, 20},    {1.2, 0.25, 1, 3},   {1.5, 0.9, 0.1, 12}, {1, 1, 0.1, 20}};
+
+static const struct {
+    const char *name, *family;
+    Prior priors[DEVICE_CONSTANTS];
+} devices[FITTED_DEVICES] = {
+#define LINKS                                                                                      \
+    {0.75, 0.15, 0.3, 0.92}, {0.75, 0.3, 0.1, 0.95}, {                                             \
+        20, 0.8, 2, 500                                                                            \
+    }
+    {"A100", "A", {{0.8, 0.1, 0.3, 0.88}, {0.55, 0.2, 0.1, 0.75}, LINKS}},
+    {"H100", "H", {{0.7, 0.1, 0.3, 0.81}, {0.35, 0.2, 0.1, 0.75}, LINKS}},
+    {"MI250X", "MI", {{0.6, 0.2, 0.3, 0.85}, {0.35, 0.3, 0.1, 0.75}, LINKS}},
+    {"Max1550", "Max", {{0.55, 0.2, 0.2, 0.75}, {0.3, 0.4, 0.05, 0.75}, LINKS}},
+};
+
+static const char *const device_keys[DEVICE_CONSTANTS] = {
+    "product_share", "attention_share", "memory_share", "link_share", "network_latency"};
+
+enum { CONSTANTS = STACKS * STACK_CONSTANTS + FITTED_DEVICES * DEVICE_CONSTANTS };
+
+typedef struct {
+    RunTable table;
+    Stack stacks[STACKS];
+    double values[CONSTANTS];
+    int *folds, *device_of;
+    double *weights;
+} Fit;
+
+static Prior prior_of(int constant) {
+    int beyond = constant - STACKS * STACK_CONSTANTS;
+    return beyond < 0 ? stack_priors[constant % STACK_CONSTANTS]
+                      : devices[beyond / DEVICE_CONSTANTS].priors[beyond % DEVICE_CONSTANTS];
+}
+
+static bool depends_on(const Fit *fit, int64_t row, int constant) {
+    int beyond = constant - STACKS * STACK_CONSTANTS;
+    return beyond < 0 ? fit->table.runs[row].job.stack == &fit->stacks[constant / STACK_CONSTANTS]
+                      : fit->device_of[row] == beyond / DEVICE_CONSTANTS;
+}
+
+static Prediction predict(Fit *fit, int64_t row) {
+    TableRun *run = &fit->table.runs[row];
+    int64_t stack = run->job.stack - fit->stacks;
+    const double *own =
+        fit->values + STACKS * STACK_CONSTANTS + fit->device_of[row] * DEVICE_CONSTANTS;
+    memcpy(&fit->stacks[stack].fit, fit->values + stack * STACK_CONSTANTS, sizeof(StackFit));
+    run->site.product_share = own[0];
+    run->site.attention_share = own[1];
+    run->site.memory_share = own[2];
+    run->site.link_share = own[3];
+    run->site.network_latency = own[4];
+    return run_predict(run);
+}
+
+// Grows slowly beyond a tenth, since some runs are slow for reasons that no column shows.
+static double misfit(double predicted, double measured) {
+    double error = log(predicted / measured) / 0.1;
+    return measured > 0 ? log1p(error * error) : 0;
+}
+
+static double loss(Fit *fit, int constant, int left_out) {
+    Prior prior = prior_of(constant);
+    double total = 0.5 * pow(log(fit->values[constant] / prior.guess) / prior.spread, 2);
+    for (int64_t i = 0; i < fit->table.count; i++) {
+        const TableRun *run = &fit->table.runs[i];
+        if (!run->is_scored || fit->folds[i] == left_out || !depends_on(fit, i, constant))
+            continue;
+        Prediction prediction = predict(fit, i);
+        bool finished = run->outcome == OUTCOME_FINISHED;
+        total += fit->weights[i] * (prediction.fits != finished) * 2;
+        if (finished)
+            total +=
+                fit->weights[i] * (misfit(prediction.tokens_per_second, run->tokens_per_second) +
+                                   misfit(prediction.memory_gib, run->memory_gib));
+    }
+    return total;
+}
+
+static void descend(Fit *fit, int left_out) {
+    for (int i = 0; i < CONSTANTS; i++)
+        fit->values[i] = prior_of(i).guess;
+    for (int round = 0; round < ROUNDS; round++)
+        for (int i = 0; i < CONSTANTS; i++) {
+            Prior prior = prior_of(i);
+            double step = exp(0.5 * prior.spread * pow(0.9, round));
+            double start = fit->values[i];
+            double best = start;
+            double lowest = loss(fit, i, left_out);
+            for (int up = 0; up < 2; up++) {
+                fit->values[i] =
+                    fmin(fmax(up ? start * step : start / step, prior.low), prior.high);
+                double now = loss(fit, i, left_out);
+                best = now < lowest ? fit->values[i] : best;
+                lowest = fmin(now, lowest);
+            }
+            fit->values[i] = best;
+        }
+}
+
+// Sources count about alike, however many rows they have. Layouts that nobody would choose count
+// less.
+static double weigh(const RunTable *table, const TableRun *run) {
+    double rows = 0;
+    double best = 0;
+    for (const TableRun *other = table->runs; other < table->runs + table->count; other++) {
+        rows += other->is_scored && strcmp(other->source, run->source) == 0;
+        if (other->is_scored && strcmp(other->group, run->group) == 0)
+            best = fmax(best, other->tokens_per_second);
+    }
+    return 60 / (pow(rows, 0.8) + 12) *
+           (run->tokens_per_second > 0 ? 0.1 + 0.9 * pow(run->tokens_per_second / best, 2) : 1);
+}
+
+// A source's groups are dealt to the folds in turn.
+static void prepare(Fit *fit) {
+    RunTable *table = &fit->table;
+    StringList groups = {0};
+    memcpy(fit->stacks, torch_stacks, sizeof fit->stacks);
+    fit->folds = alloc_zeroed(table->count, sizeof(int));
+    fit->device_of = alloc_zeroed(table->count, sizeof(int));
+    fit->weights = alloc_zeroed(table->count, sizeof(double));
+    for (int64_t i = 0; i < table->count; i++) {
+        TableRun *run = &table->runs[i];
+        run->job.stack = &fit->stacks[run->job.stack - torch_stacks];
+        if (!string_list_has(&groups, run->group))
+            string_list_add(&groups, run->group);
+        for (int group = 0; group < groups.count; group++)
+            fit->folds[i] =
+                strcmp(groups.items[group], run->group) == 0 ? group % FOLDS : fit->folds[i];
+        for (int device = 0; device < FITTED_DEVICES; device++)
+            fit->device_of[i] = string_starts_with(run->site.device, devices[device].family)
+                                    ? device
+                                    : fit->device_of[i];
+        fit->weights[i] = weigh(table, run);
+    }
+    string_list_free(&groups);
+}
+
+static void print_constants(const Fit *fit) {
+    const double *value = fit->values;
+    for (int stack = 0; stack < STACKS; stack++) {
+        printf("%s\n    .fit = {", fit->stacks[stack].name);
+        for (int i = 0; i < STACK_CONSTANTS; i++)
+            printf("%.3g%s", *value++, i + 1 < STACK_CONSTANTS ? ", " : "}\n");
+    }
+    for (int device = 0; device < FITTED_DEVICES; device++) {
+        printf("%s:\n", devices[device].name);
+        for (int i = 0; i < DEVICE_CONSTANTS; i++)
+            printf("  %s: %.3g\n", device_keys[i], *value++);
+    }
+}
+
+int main(int count, char **arguments) {
+    static Fit fit;
+    Error error = {.message = "give a table of runs."};
+    if (count != 2 || !run_table_read(&fit.table, arguments[1], &error)) {
+        console_print("fit_stacks: %s", error.message);
+        return 2;
+    }
+    prepare(&fit);
+    Prediction *predictions = alloc_zeroed(fit.table.count, sizeof *predictions);
+    for (int fold = 0; fold < FOLDS; fold++) {
+        descend(&fit, fold);
+        for (int64_t i = 0; i < fit.table.count; i++)
+            predictions[i] = fit.folds[i] == fold ? predict(&fit, i) : predictions[i];
+    }
+    console_print("On groups left out of the fit:");
+    runs_print_scores(&fit.table, predictions);
+    descend(&fit, -1);
+    print_constants(&fit);
+    free(predictions);
+    return 0;
+}

@@ -1,0 +1,163 @@
+#include "base/yaml.h"
+
+#include "base/alloc.h"
+#include "base/files.h"
+
+#include <ctype.h>
+#include <string.h>
+#include <strings.h>
+#include <yaml.h>
+
+// libyaml takes quadratic time on deep nesting, and aliases can repeat a node without end.
+enum { LARGEST_TEXT = 1 << 18, MOST_DEPTH = 8, MOST_NODES = 1 << 16 };
+
+typedef struct {
+    const char *name;
+    yaml_document_t *document;
+    int64_t nodes;
+    Error *error;
+} Walk;
+
+static json_t *refuse(const Walk *walk, const yaml_node_t *node, const char *why, const char *key) {
+    error_set(walk->error, ERROR_INPUT, "%s:%zu: %s%s", walk->name, node->start_mark.line + 1, key,
+              why);
+    return NULL;
+}
+
+static json_t *convert_scalar(const Walk *walk, const yaml_node_t *node) {
+    const char *text = (const char *)node->data.scalar.value;
+    if (strlen(text) != node->data.scalar.length)
+        return refuse(walk, node, "a value holds a zero byte. Remove it.", "");
+    bool is_null = node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
+                   (!*text || strcmp(text, "null") == 0 || strcmp(text, "~") == 0);
+    return is_null ? json_null() : json_from_bytes(text, (int64_t)strlen(text));
+}
+
+static json_t *convert(Walk *walk, int index, int depth);
+
+static json_t *convert_mapping(Walk *walk, const yaml_node_t *node, int depth) {
+    json_t *object = json_object();
+    for (const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
+         pair < node->data.mapping.pairs.top; pair++) {
+        const yaml_node_t *key = yaml_document_get_node(walk->document, pair->key);
+        const char *name =
+            key->type == YAML_SCALAR_NODE ? (const char *)key->data.scalar.value : NULL;
+        json_t *value = !name ? refuse(walk, key, "a key must be a plain name.", "")
+                        : json_object_get(object, name)
+                            ? refuse(walk, key, " is set twice. Keep one.", name)
+                            : convert(walk, pair->value, depth + 1);
+        if (!value) {
+            json_decref(object);
+            return NULL;
+        }
+        json_object_set_new(object, name, value);
+    }
+    return object;
+}
+
+static json_t *convert(Walk *walk, int index, int depth) {
+    const yaml_node_t *node = yaml_document_get_node(walk->document, index);
+    if (depth > MOST_DEPTH || ++walk->nodes > MOST_NODES)
+        return refuse(walk, node, "it is nested too deeply. Write it out flat.", "");
+    if (node->type == YAML_SCALAR_NODE)
+        return convert_scalar(walk, node);
+    if (node->type == YAML_MAPPING_NODE)
+        return convert_mapping(walk, node, depth);
+    json_t *list = json_array();
+    for (const yaml_node_item_t *item = node->data.sequence.items.start;
+         item < node->data.sequence.items.top; item++)
+        if (json_array_append_new(list, convert(walk, *item, depth + 1)) != 0) {
+            json_decref(list);
+            return NULL;
+        }
+    return list;
+}
+
+static bool load(yaml_parser_t *parser, Walk *walk) {
+    return yaml_parser_load(parser, walk->document) ||
+           fail_input(walk->error, "%s:%zu: not valid YAML: %s. Check the indentation and quotes.",
+                      walk->name, parser->problem_mark.line + 1,
+                      parser->problem ? parser->problem : "no memory");
+}
+
+static bool holds_no_more(yaml_parser_t *parser, Walk *walk) {
+    if (!load(parser, walk))
+        return false;
+    const yaml_node_t *root = yaml_document_get_root_node(walk->document);
+    bool is_empty = !root || (root->type == YAML_SCALAR_NODE && root->data.scalar.length == 0);
+    if (!is_empty)
+        refuse(walk, root, "a second document begins here. Remove the --- before it.", "");
+    yaml_document_delete(walk->document);
+    return is_empty;
+}
+
+json_t *yaml_parse(const char *name, const char *text, int64_t length, Error *error) {
+    if (length > LARGEST_TEXT) {
+        error_set(error, ERROR_INPUT, "%s: too large for a file of settings. Check the path.",
+                  name);
+        return NULL;
+    }
+    yaml_parser_t parser;
+    yaml_document_t document;
+    Walk walk = {name, &document, .error = error};
+    json_t *value = NULL;
+    yaml_parser_initialize(&parser);
+    yaml_parser_set_input_string(&parser, (const unsigned char *)text, (size_t)length);
+    if (load(&parser, &walk)) {
+        const yaml_node_t *root = yaml_document_get_root_node(&document);
+        if (root && root->type == YAML_MAPPING_NODE)
+            value = convert(&walk, 1, 0);
+        else
+            error_set(error, ERROR_INPUT, "%s: it holds no keys. Write one `key: value` a line.",
+                      name);
+        yaml_document_delete(&document);
+    }
+    if (value && !holds_no_more(&parser, &walk)) {
+        json_decref(value);
+        value = NULL;
+    }
+    yaml_parser_delete(&parser);
+    return value;
+}
+
+json_t *yaml_file_read(const char *path, Error *error) {
+    Text text = {0};
+    json_t *value = file_read(path, &text, error)
+                        ? yaml_parse(path, text_string(&text), text.length, error)
+                        : NULL;
+    text_free(&text);
+    return value;
+}
+
+static bool is_plain(const char *text) {
+    for (const char *at = text; *at; at++)
+        if (!isalnum((unsigned char)*at) && !strchr("_./", *at) && !(*at == '-' && at > text))
+            return false;
+    return *text && strcasecmp(text, "null") != 0 && strcasecmp(text, "none") != 0;
+}
+
+// Between double quotes, YAML takes JSON's escapes, and ends a line at more characters.
+static void append_quoted(Text *out, const json_t *value) {
+    static const char *const breaks[][2] = {
+        {"\xC2\x85", "\\N"}, {"\xE2\x80\xA8", "\\L"}, {"\xE2\x80\xA9", "\\P"}, {"\x7F", "\\x7F"}};
+    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    for (const char *at = text; at && *at;) {
+        int i = 0;
+        while (i < COUNT_OF(breaks) && !string_starts_with(at, breaks[i][0]))
+            i++;
+        bool is_break = i < COUNT_OF(breaks);
+        text_append(out, is_break ? breaks[i][1] : at,
+                    is_break ? (int64_t)strlen(breaks[i][1]) : 1);
+        at += is_break ? strlen(breaks[i][0]) : 1;
+    }
+    free(text);
+}
+
+void yaml_append_pair(Text *out, const char *key, const json_t *value) {
+    text_printf(out, "%s: ", key);
+    if (json_is_string(value) && is_plain(json_string_value(value)))
+        text_append_string(out, json_string_value(value));
+    else
+        append_quoted(out, value);
+    text_append_string(out, "\n");
+}

@@ -1,0 +1,11 @@
+// YAML documents as JSON values. Every scalar becomes a string, and YAML's null a JSON null.
+#pragma once
+
+#include "base/json.h"
+#include "base/strings.h"
+
+// The top level must hold keys. `name` stands for the text in messages.
+json_t *yaml_parse(const char *name, const char *text, int64_t length, Error *error);
+json_t *yaml_file_read(const char *path, Error *error);
+// Appends `key: value` for a scalar or a list of scalars, quoted where YAML would misread it.
+void yaml_append_pair(Text *out, const char *key, const json_t *value);

@@ -1,0 +1,86 @@
+#include "cli/commands.h"
+
+#include "plan/plan.h"
+#include "plan/torch/runs.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static void print_cell(const char *text) {
+    bool quotes = text[strcspn(text, ",\"\r\n")];
+    for (fputs(quotes ? "\"" : "", stdout); *text; text++)
+        printf(*text == '"' ? "\"%c" : "%c", *text);
+    fputs(quotes ? "\"," : ",", stdout);
+}
+
+static void print_predictions(const RunTable *table, const Prediction *predictions, bool as_json) {
+    json_t *rows = json_array();
+    if (!as_json)
+        puts("source,id,fits,step_s,tok_s_gpu,mem_gib");
+    for (int64_t i = 0; i < table->count; i++) {
+        const TableRun *run = &table->runs[i];
+        Prediction own = predictions[i];
+        if (as_json) {
+            json_array_append_new(rows, json_pack("{s:s?, s:s?, s:b, s:o, s:o, s:o}", "source",
+                                                  run->source, "id", run->id, "fits", own.fits,
+                                                  "step_s", json_finite(own.step_seconds),
+                                                  "tok_s_gpu", json_finite(own.tokens_per_second),
+                                                  "mem_gib", json_finite(own.memory_gib)));
+            continue;
+        }
+        print_cell(run->source);
+        print_cell(run->id);
+        printf("%d,%.6g,%.6g,%.6g\n", own.fits, own.step_seconds, own.tokens_per_second,
+               own.memory_gib);
+    }
+    if (as_json)
+        command_print_json(json_pack("{s:O}", "rows", rows));
+    json_decref(rows);
+}
+
+static bool plan_table(const Settings *settings, Error *error) {
+    RunTable table;
+    bool ok = run_table_read(&table, settings->table, error);
+    Prediction *predictions = alloc_zeroed(table.count, sizeof *predictions);
+    for (int64_t i = 0; ok && i < table.count; i++)
+        predictions[i] = run_predict(&table.runs[i]);
+    if (ok) {
+        print_predictions(&table, predictions, settings->json);
+        fflush(stdout);
+        runs_print_scores(&table, predictions);
+    }
+    free(predictions);
+    run_table_free(&table);
+    return ok;
+}
+
+static bool calibrate(Settings *settings, Error *error) {
+    json_t *scales = plan_calibrate(settings, error);
+    if (scales && settings->json)
+        command_print_json(json_incref(scales));
+    else if (scales)
+        printf("Computing took %.2f times as long as planned, and messages %.2f times. Plan with "
+               "--site %s\n",
+               json_number_value(json_object_get(scales, "compute_scale")),
+               json_number_value(json_object_get(scales, "link_scale")), settings->output);
+    json_decref(scales);
+    return scales != NULL;
+}
+
+bool command_plan(Settings *settings, Mesh *mesh, Error *error) {
+    (void)mesh;
+    if (settings->table)
+        return plan_table(settings, error);
+    if (settings->calibrate)
+        return calibrate(settings, error);
+    Planner planner;
+    json_t *plan = planner_open(&planner, settings, error) ? plan_create(&planner) : NULL;
+    bool ok = plan && (!settings->output || plan_write(&planner, plan, settings->output, error));
+    if (ok && settings->json)
+        command_print_json(json_incref(plan));
+    else if (ok)
+        plan_print(plan, stdout);
+    json_decref(plan);
+    planner_close(&planner);
+    return ok;
+}

@@ -1,0 +1,122 @@
+// Corrects a site by what a run on it measured.
+#include "plan/plan.h"
+
+#include "base/files.h"
+#include "base/numbers.h"
+#include "base/yaml.h"
+#include "train/metrics.h"
+#include "train/run_folder.h"
+
+#include <math.h>
+
+// NaN without such a member. The first step of a run also compiles and warms up.
+static double median_of(const json_t *lines, const char *key) {
+    double *values = alloc_zeroed((int64_t)json_array_size(lines), sizeof *values);
+    int64_t count = 0;
+    for (size_t i = json_array_size(lines) > 1; i < json_array_size(lines); i++)
+        if (json_is_number(json_object_get(json_array_get(lines, i), key)))
+            values[count++] = json_number_value(json_object_get(json_array_get(lines, i), key));
+    double median = numbers_median(values, count);
+    free(values);
+    return median;
+}
+
+// A run of firn says itself how it was set up; the site is the caller's.
+static bool read_firn_run(Settings *run, const Settings *settings, StepTime *measured,
+                          Error *error) {
+    const char *folder = settings->calibrate;
+    char *words[] = {path_join(folder, SETTINGS_FILE), "--site", settings->site, "--deepspeed="};
+    json_t *record = json_folder_read(folder, RECORD_FILE, error);
+    json_t *lines = record ? metrics_read(folder, error) : NULL;
+    bool ok = lines && settings_parse(run, COUNT_OF(words), words, error);
+    if (ok) {
+        int64_t rows =
+            json_integer_value(json_object_get(json_object_get(record, "identity"), "step_rows"));
+        run->ranks = rows / run->per_device_train_batch_size / run->gradient_accumulation_steps *
+                     run->tensor_parallel * run->pipeline_parallel;
+        run->nodes = settings->nodes;
+        *measured = (StepTime){median_of(lines, "compute_seconds"),
+                               median_of(lines, "communication_seconds"),
+                               median_of(lines, "pipeline_idle_seconds")};
+    }
+    free(words[0]);
+    json_decref(record);
+    json_decref(lines);
+    return ok;
+}
+
+static bool read_trainer_state(const char *folder, double *seconds, Error *error) {
+    json_t *state = path_is_file(folder) ? json_file_read(folder, error)
+                                         : json_folder_read(folder, "trainer_state.json", error);
+    json_t *history = json_object_get(state, "log_history");
+    json_t *last = json_array_get(history, json_array_size(history) - 1);
+    *seconds = json_number_value(json_object_get(last, "train_runtime")) /
+               json_number_value(json_object_get(state, "global_step"));
+    json_decref(state);
+    return state != NULL;
+}
+
+static bool write_site(const Planner *planner, const json_t *scales, const char *path,
+                       Error *error) {
+    Text text = {0};
+    for (const char *line = text_string(&planner->site.text), *end = NULL; *line;
+         line = end + (*end == '\n')) {
+        end = line + strcspn(line, "\n");
+        char *key = alloc_format("%.*s", (int)strcspn(line, ":\n"), line);
+        if (!json_object_get(scales, key))
+            text_printf(&text, "%.*s\n", (int)(end - line), line);
+        free(key);
+    }
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach((json_t *)scales, key, value) yaml_append_pair(&text, key, value);
+    bool ok = file_write(path, text.bytes, text.length, error);
+    text_free(&text);
+    return ok;
+}
+
+static double rounded_ratio(double measured, double predicted) {
+    return fmin(fmax(round(1000 * measured / predicted) / 1000, 1e-3), 1e7);
+}
+
+// Waiting that was too short to tell apart from uneven batches leaves the links alone.
+static json_t *find_scales(Planner *planner, StepTime measured) {
+    planner->site.compute_scale = planner->site.link_scale = 1;
+    StepTime predicted = planner_verify(planner, planner->given, NULL).time;
+    double whole = rounded_ratio(step_time_total(measured), step_time_total(predicted));
+    bool splits = measured.communication > 0.02 * measured.compute &&
+                  predicted.communication > 0.02 * predicted.compute;
+    double rest = step_time_total(measured) / (measured.compute + measured.communication) /
+                  (step_time_total(predicted) / (predicted.compute + predicted.communication));
+    return json_pack(
+        "{s:s, s:f, s:f}", "calibrated_stack", planner->settings->stack, "compute_scale",
+        splits ? rounded_ratio(rest * measured.compute, predicted.compute) : whole, "link_scale",
+        splits ? rounded_ratio(rest * measured.communication, predicted.communication) : whole);
+}
+
+json_t *plan_calibrate(Settings *settings, Error *error) {
+    Settings run = {0};
+    Planner planner = {0};
+    StepTime measured = {0};
+    bool is_firn = settings_use_firn(settings);
+    bool ok = (settings->output ||
+               fail_input(error, "output is missing. Name the site file to write.")) &&
+              (is_firn ? read_firn_run(&run, settings, &measured, error)
+                       : read_trainer_state(settings->calibrate, &measured.compute, error)) &&
+              ((step_time_total(measured) > 0 && isfinite(step_time_total(measured))) ||
+               fail_input(error,
+                          "%s holds no step times. Name a run that has logged steps, or for "
+                          "PyTorch has finished.",
+                          settings->calibrate)) &&
+              planner_open(&planner, is_firn ? &run : settings, error);
+    json_t *scales = ok ? find_scales(&planner, measured) : NULL;
+    if (!ok)
+        error_context(error, "calibrate");
+    if (ok && !write_site(&planner, scales, settings->output, error)) {
+        json_decref(scales);
+        scales = NULL;
+    }
+    planner_close(&planner);
+    settings_free(&run);
+    return scales;
+}

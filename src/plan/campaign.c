@@ -1,0 +1,93 @@
+#include "plan/campaign.h"
+
+#include "train/schedule.h"
+
+#include <math.h>
+
+enum { ASSUMED_STEPS = 1000, MOST_WRITING_NODES = 16 };
+
+// Llama 3 was interrupted once in about this many GPU-hours (arXiv 2407.21783: 419 times in 54 days
+// on 16,384 GPUs).
+static const double hours_between_failures = 50000;
+static const double usable_share = 0.97; // of a job: the rest is the margin for its last save
+static const double waiting_power = 0.35, computing_power = 0.9; // of a device's limit
+
+static void set_range(Campaign *campaign, const Planner *planner, const Estimate *estimate) {
+    double low = 0.85;
+    double high = arrangement_ranks(estimate->arrangement) > 1 ? 1.3 : 1.15;
+    if (planner->site.backend && !planner_is_calibrated(planner)) {
+        low = planner->stack ? 0.8 : 0.75;
+        high = planner->stack ? 1.4 : 2;
+    }
+    campaign->shortest_step = low * estimate->step_seconds;
+    campaign->longest_step = high * estimate->step_seconds;
+}
+
+static double evaluating_seconds(const Planner *planner, const Schedule *schedule,
+                                 double step_seconds) {
+    const Dataset *held_out = planner->workload.splits.held_out;
+    const Dataset *training = planner->workload.splits.train;
+    if (!held_out)
+        return 0;
+    double evaluations =
+        schedule->eval_every > 0 ? ceil((double)schedule->steps / (double)schedule->eval_every) : 1;
+    return evaluations * (double)held_out->count / (double)training->count *
+           (double)schedule->epoch_steps * step_seconds / 3;
+}
+
+static void plan_saves(Campaign *campaign, const Planner *planner, int64_t ranks,
+                       double step_seconds) {
+    double nodes = (double)size_min(planner_nodes(planner, ranks), MOST_WRITING_NODES);
+    campaign->checkpoint_bytes = 12 * planner->trainable;
+    campaign->save_seconds =
+        (double)campaign->checkpoint_bytes / (1e9 * planner->site.write_rate * nodes);
+    // Young's rule balances the time spent saving against the work that a failure loses.
+    double interval =
+        sqrt(2 * campaign->save_seconds * 3600 * hours_between_failures / (double)ranks);
+    interval = fmin(fmax(interval, 600), 4 * 3600);
+    if (planner->time_limit > 0)
+        interval = fmin(interval, planner->time_limit / 4);
+    campaign->save_interval = fmax(interval, step_seconds);
+}
+
+Campaign campaign_plan(const Planner *planner, const Estimate *estimate) {
+    const Site *site = &planner->site;
+    Settings settings = *planner->settings;
+    Arrangement arrangement = estimate->arrangement;
+    int64_t ranks = arrangement_ranks(arrangement) * planner->context;
+    Campaign campaign = {.steps_are_assumed =
+                             planner->workload.rows == 0 && settings.max_steps <= 0};
+    settings.per_device_train_batch_size = arrangement.micro_batch;
+    settings.gradient_accumulation_steps = arrangement.accumulation;
+    settings.max_steps = campaign.steps_are_assumed ? ASSUMED_STEPS : settings.max_steps;
+    int64_t rows = planner->workload.rows > 0 ? planner->workload.rows : INT64_MAX;
+    Schedule schedule = schedule_create(&settings, rows, arrangement.layout.data);
+    campaign.steps = schedule.steps;
+    set_range(&campaign, planner, estimate);
+    plan_saves(&campaign, planner, ranks, estimate->step_seconds);
+
+    double stepping = (double)schedule.steps * estimate->step_seconds;
+    double saves = fmax(
+        schedule.save_every > 0 ? ceil((double)schedule.steps / (double)schedule.save_every) : 0,
+        !planner->stack && settings.save_interval > 0
+            ? stepping / fmax(settings.save_interval, estimate->step_seconds)
+            : 0);
+    double work = stepping + evaluating_seconds(planner, &schedule, estimate->step_seconds) +
+                  saves * campaign.save_seconds;
+    double each_job = site->startup + campaign.save_seconds;
+    double useful = fmax(usable_share * planner->time_limit - each_job, estimate->step_seconds);
+    campaign.jobs = planner->time_limit > 0 ? (int64_t)fmin(ceil(work / useful), 1e15) : 1;
+    campaign.seconds = work + (double)campaign.jobs * site->startup;
+
+    int64_t nodes = planner_nodes(planner, ranks);
+    double hours = campaign.seconds / 3600;
+    double computing = (double)schedule.steps * estimate->time.compute / campaign.seconds;
+    double billed =
+        (double)(planner->partition.shares_nodes ? ranks : nodes * site->ranks_per_node);
+    double watts = (double)ranks * site->watts *
+                   (waiting_power + (computing_power - waiting_power) * computing);
+    campaign.gpu_hours = site->backend ? hours * billed * site->billing : 0;
+    campaign.kilowatt_hours =
+        hours * (watts + site->host_watts * billed / (double)site->ranks_per_node) / 1000;
+    return campaign;
+}

@@ -1,0 +1,253 @@
+// Rehearses the ranks of a run one after another, with the trainer's own code on a dry device. The
+// device adds up their memory. A clock adds up their operations and messages, so that a transfer in
+// the background costs only what the trainer then waits for.
+#include "plan/planner.h"
+
+#include "model/device_setup.h"
+#include "plan/links.h"
+#include "train/optimiser.h"
+#include "train/rehearsal.h"
+
+#include <math.h>
+#include <omp.h>
+
+// A search varies the batch most often, so the ranks that it looks at stay declared.
+enum { TYPICAL_STAGES = 3 };
+
+typedef struct {
+    Mesh mesh;
+    Engine engine;
+    bool bf16;
+} Rank;
+
+struct Counter {
+    const Planner *planner;
+    Device *device;
+    Rates rates;
+    int64_t ranks;
+    double now, computing, handing_over, lane_ends[LANES];
+    Rank declared[TYPICAL_STAGES];
+};
+
+static void count_operation(void *context, const Op *op, double unused) {
+    (void)unused;
+    Counter *counter = context;
+    double seconds = rates_seconds(&counter->rates, op);
+    counter->now += seconds;
+    counter->computing += seconds;
+}
+
+static int64_t start_transfer(void *context, Lane lane, TransferKind kind, Group group,
+                              int64_t bytes) {
+    Counter *counter = context;
+    const Site *site = &counter->planner->site;
+    Party party = {group.stride, group.size, counter->ranks};
+    if (kind == TRANSFER_REDUCE) {
+        Tensor part = {.rows = 1, .cols = bytes / 4};
+        count_operation(counter, &(Op){OP_ADD, .add = {part, part, part}}, 0);
+    }
+    double seconds =
+        kind == TRANSFER_HANDOVER ? 0 : links_direct_seconds(site, party, (double)bytes);
+    // The next stage waits for it, and this one for the answer.
+    counter->handing_over +=
+        kind == TRANSFER_HANDOVER ? links_handover_seconds(site, party, (double)bytes) : 0;
+    counter->lane_ends[lane] = fmax(counter->lane_ends[lane], counter->now) + seconds;
+    if (!counter->rates.overlaps)
+        counter->now = counter->lane_ends[lane];
+    return 1 + (int64_t)fmin(1e9 * counter->lane_ends[lane], 9e18);
+}
+
+static void await_transfer(void *context, int64_t end) {
+    Counter *counter = context;
+    counter->now = fmax(counter->now, 1e-9 * (double)(end - 1));
+}
+
+static StepTime read_clock(Counter *counter, StepTime *before) {
+    StepTime now = {counter->computing, counter->now - counter->computing + counter->handing_over};
+    StepTime since = {now.compute - before->compute,
+                      fmax(now.communication - before->communication, 0)};
+    *before = now;
+    return since;
+}
+
+static Engine *declare(Counter *counter, int place, Arrangement arrangement, int number,
+                       Error *error) {
+    Rank *rank = &counter->declared[place];
+    Grid grid = grid_create(arrangement.layout, number);
+    if (rank->engine.model && rank->mesh.rank == number && rank->bf16 == arrangement.bf16 &&
+        memcmp(&rank->mesh.grid.layout, &grid.layout, sizeof grid.layout) == 0)
+        return &rank->engine;
+    engine_detach(&rank->engine);
+    *rank = (Rank){{.rank = number, .ranks = (int)arrangement_ranks(arrangement), .grid = grid},
+                   .bf16 = arrangement.bf16};
+    engine_attach(&rank->engine, &rank->mesh, counter->device);
+    exchange_imagine(rank->engine.exchange,
+                     (TransferClock){counter, start_transfer, await_transfer});
+    const Planner *planner = counter->planner;
+    return engine_declare(&rank->engine, &planner->source, planner->settings, true,
+                          arrangement.bf16, error)
+               ? &rank->engine
+               : NULL;
+}
+
+static int64_t count_memory(Planner *planner, Engine *engine, Arrangement arrangement) {
+    WorstBatches worst = workload_worst(&planner->workload, arrangement.micro_batch);
+    Feed training = {
+        .worst = worst.training, .trains = true, .most_batches = arrangement.accumulation};
+    Feed held_out = {.worst = worst.held_out};
+    Rehearsal rehearsal = {planner->settings, &training, &held_out};
+    EngineWork work = rehearsal_work(&rehearsal);
+    engine_rehearse(engine, &work, arrangement.recomputes);
+    feed_free(&training);
+    feed_free(&held_out);
+    return device_total_bytes(engine->device);
+}
+
+static BatchShape round_shape(TypicalBatch typical) {
+    int64_t tokens = size_max(llround(typical.tokens), 1);
+    return (BatchShape){tokens, size_max(llround(typical.samples), 1),
+                        size_max(llround(typical.labels), 1),
+                        size_min(size_max(llround(typical.span), 1), tokens)};
+}
+
+// A micro-batch that isn't the step's last, then the last with the update.
+static StageTime count_time(Counter *counter, Engine *engine, BatchShape typical) {
+    Pipeline pipeline;
+    StepTime clock = {0};
+    Goal goal = {.trains = true};
+    pipeline_rehearse(&pipeline, engine, typical, 1, true);
+    store_settle(&engine->model->store);
+    read_clock(counter, &clock);
+    stream_watch(engine->stream, count_operation, counter);
+    pipeline_forward(engine, pipeline.slots, goal);
+    pipeline_finish(&pipeline, engine, pipeline.slots, goal, false);
+    exchange_wait_for_all(engine->exchange);
+    StageTime time = {read_clock(counter, &clock)};
+    pipeline_forward(engine, pipeline.slots, goal);
+    pipeline_finish(&pipeline, engine, pipeline.slots, goal, true);
+    store_complete_gradients(&engine->model->store);
+    optimiser_measure(engine, NULL);
+    optimiser_update(engine, counter->planner->settings, 1, 0, 0);
+    time.end = read_clock(counter, &clock);
+    time.end = (StepTime){fmax(time.end.compute - time.batch.compute, 0),
+                          fmax(time.end.communication - time.batch.communication, 0)};
+    stream_watch(engine->stream, NULL, NULL);
+    pipeline_free(&pipeline);
+    return time;
+}
+
+static void note_memory(Estimate *estimate, const Device *device) {
+    if (device_total_bytes(device) <= estimate->memory_bytes)
+        return;
+    estimate->memory_bytes = device_total_bytes(device);
+    for (MemoryPart part = 0; part < MEMORY_PARTS; part++)
+        estimate->items[part] =
+            (MemoryItem){memory_part_name(part), device_part_bytes(device, part)};
+}
+
+static int64_t ranks_on_node(const Planner *planner, int64_t ranks) {
+    return size_divide_up(ranks, planner_nodes(planner, ranks));
+}
+
+// Data-parallel ranks are alike. Without stage_bytes, the last but one stage stands for all between
+// the ends, and the first tensor rank, which has the larger shares, for the others.
+Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
+    Counter *counter = planner->counter;
+    Layout layout = arrangement.layout;
+    counter->ranks = arrangement_ranks(arrangement);
+    Estimate estimate = {arrangement, .budget = engine_budget(
+                                          counter->device, ranks_on_node(planner, counter->ranks),
+                                          planner->settings)};
+    BatchShape typical = round_shape(workload_typical(&planner->workload, arrangement, false));
+    StageTime *stages = alloc_zeroed(layout.pipeline, sizeof *stages);
+    for (int stage = layout.pipeline - 1; stage >= 0; stage--) {
+        int place = stage == 0 ? 0 : stage == layout.pipeline - 1 ? 2 : 1;
+        if (!stage_bytes && stage > 0 && stage < layout.pipeline - 2) {
+            stages[stage] = stages[stage + 1];
+            continue;
+        }
+        for (int member = stage_bytes ? layout.tensor - 1 : 0; member >= 0; member--) {
+            Engine *engine = declare(counter, place, arrangement,
+                                     stage * layout.data * layout.tensor + member, &(Error){0});
+            INVARIANT(engine); // counter_open has declared the model once
+            int64_t bytes = count_memory(planner, engine, arrangement);
+            note_memory(&estimate, counter->device);
+            if (stage_bytes)
+                stage_bytes[stage] = size_max(stage_bytes[stage], bytes);
+            if (member == 0 && (stage_bytes || estimate.memory_bytes <= estimate.budget))
+                stages[stage] = count_time(counter, engine, typical);
+        }
+    }
+    estimate.fits = estimate.memory_bytes <= estimate.budget;
+    estimate.time = pipeline_step_time(stages, layout.pipeline, arrangement.accumulation, 1);
+    free(stages);
+    return estimate;
+}
+
+// As a rank would choose them on such a node.
+static int64_t count_threads(const Planner *planner) {
+    const Settings *settings = planner->settings;
+    if (settings->threads > 0 || getenv("OMP_NUM_THREADS"))
+        return settings_threads(settings);
+    return planner->site.cores_per_rank > 0
+               ? planner->site.cores_per_rank
+               : size_max(settings_threads(settings) / ranks_on_node(planner, planner->ranks), 1);
+}
+
+bool counter_open(Planner *planner, Error *error) {
+    Counter *counter = planner->counter = alloc_zeroed(1, sizeof *counter);
+    Settings chosen = *planner->settings;
+    Mesh alone = mesh_alone();
+    chosen.threads = count_threads(planner);
+    counter->planner = planner;
+    counter->device = planner->site.backend ? device_imagine_gpu(planner->site.memory)
+                                            : setup_device(&alone, &chosen, error);
+    counter->rates = rates_of_site(&planner->site, true);
+    Engine *engine =
+        counter->device ? declare(counter, 0, (Arrangement){alone.grid.layout}, 0, error) : NULL;
+    if (!engine)
+        return false;
+    planner->parameters = store_count(&engine->model->store, NULL, false);
+    planner->trainable = store_count(&engine->model->store, NULL, true);
+    return true;
+}
+
+bool counter_prefers_bf16(const Counter *counter) {
+    return device_has_bf16(counter->device);
+}
+
+bool counter_find_rates(Planner *planner, Error *error) {
+    Counter *counter = planner->counter;
+    Site *site = &planner->site;
+    Settings chosen = *planner->settings;
+    chosen.threads = count_threads(planner);
+    counter->rates = rates_of_site(site, planner->given.bf16);
+    if (site->backend)
+        return true;
+    if (!rates_measure(&counter->rates, counter->device, &planner->source, &chosen,
+                       round_shape(workload_typical(&planner->workload, planner->given, false)),
+                       planner->given.bf16, error))
+        return false;
+    if (!device_shares_host_memory(counter->device))
+        return true;
+    // Ranks may have to share cores, and a message between two of them is copied twice.
+    double crowding =
+        (double)(ranks_on_node(planner, planner->ranks) * chosen.threads) / omp_get_num_procs();
+    for (int i = 0; i < RATE_CLASSES; i++)
+        counter->rates.scales[i] *= fmax(crowding, 1);
+    site->node_link = 1e-9 * counter->rates.bytes / counter->rates.scales[OP_ADAMW] / 2;
+    return true;
+}
+
+void counter_forget(Counter *counter) {
+    for (int i = 0; i < TYPICAL_STAGES; i++)
+        engine_detach(&counter->declared[i].engine);
+}
+
+void counter_close(Counter *counter) {
+    if (!counter)
+        return;
+    counter_forget(counter);
+    device_close(counter->device);
+    free(counter);
+}

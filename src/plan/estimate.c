@@ -1,0 +1,73 @@
+#include "plan/estimate.h"
+
+#include "base/yaml.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+StepTime pipeline_step_time(const StageTime *stages, int count, int64_t batches, int64_t chunks) {
+    StepTime mean = {0};
+    double slowest = 0;
+    double all = 0;
+    double latest_end = 0;
+    for (const StageTime *stage = stages; stage < stages + count; stage++) {
+        mean.compute += ((double)batches * stage->batch.compute + stage->end.compute) / count;
+        mean.communication +=
+            ((double)batches * stage->batch.communication + stage->end.communication) / count;
+        slowest = fmax(slowest, step_time_total(stage->batch));
+        all += step_time_total(stage->batch);
+        latest_end = fmax(latest_end, step_time_total(stage->end));
+    }
+    double total = (double)batches * slowest + (all - slowest) / (double)chunks + latest_end;
+    mean.pipeline_idle = count > 1 ? fmax(total - step_time_total(mean), 0) : 0;
+    return mean;
+}
+
+json_t *arrangement_to_json(Arrangement arrangement) {
+    Layout layout = arrangement.layout;
+    return json_pack("{s:i, s:i, s:i, s:i, s:I, s:I, s:b}", "tensor_parallel", layout.tensor,
+                     "pipeline_parallel", layout.pipeline, "expert_parallel", layout.expert,
+                     "zero_stage", layout.zero_stage, "per_device_train_batch_size",
+                     (json_int_t)arrangement.micro_batch, "gradient_accumulation_steps",
+                     (json_int_t)arrangement.accumulation, "gradient_checkpointing",
+                     arrangement.recomputes);
+}
+
+void arrangement_write(const json_t *layout, const Settings *settings, Text *out) {
+    static const char *const left_out[] = {"table",       "calibrate",     "output",  "trials",
+                                           "trial_steps", "trial_timeout", "launcher"};
+    json_t *own = arrangement_to_json((Arrangement){0});
+    Settings rest = *settings;
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_update_existing(own, (json_t *)layout);
+    rest.given = json_copy(settings->given);
+    json_object_foreach(own, key, value) json_object_del(rest.given, key);
+    for (int i = 0; i < COUNT_OF(left_out); i++)
+        json_object_del(rest.given, left_out[i]);
+    if (settings->pipeline_layers.count !=
+        json_integer_value(json_object_get(own, "pipeline_parallel")))
+        json_object_del(rest.given, "pipeline_layers");
+    settings_to_yaml(&rest, out);
+    text_append_string(out, "\n");
+    json_object_foreach(own, key, value) yaml_append_pair(out, key, value);
+    json_decref(rest.given);
+    json_decref(own);
+}
+
+char *arrangement_describe(Arrangement arrangement) {
+    Layout layout = arrangement.layout;
+    Text text = {0};
+    if (layout.tensor > 1)
+        text_printf(&text, "TP %d x ", layout.tensor);
+    if (layout.pipeline > 1)
+        text_printf(&text, "PP %d x ", layout.pipeline);
+    text_printf(&text, "DP %d", layout.data);
+    if (layout.expert > 1)
+        text_printf(&text, ", EP %d", layout.expert);
+    if (layout.data > 1)
+        text_printf(&text, ", ZeRO %d", layout.zero_stage);
+    text_printf(&text, ", batch %" PRId64 " x %" PRId64 "%s", arrangement.micro_batch,
+                arrangement.accumulation, arrangement.recomputes ? ", recomputing" : "");
+    return text.bytes;
+}

@@ -1,0 +1,66 @@
+#include "plan/links.h"
+
+#include "base/alloc.h"
+
+#include <math.h>
+
+// Seconds to start a collective, and for each member of a ring inside a node.
+static const double start_latency = 8e-6, hop_latency = 1.5e-6;
+static const double network_share = 0.85; // LUMI's reference: 85 of 100 GB/s
+
+bool links_cross_nodes(const Site *site, Party party) {
+    return party.size > 1 && party.ranks > site->ranks_per_node &&
+           site->ranks_per_node % (party.stride * party.size) != 0;
+}
+
+static int64_t members_on_node(const Site *site, Party party) {
+    return size_min(party.size, size_divide_up(site->ranks_per_node, party.stride));
+}
+
+// Without a switch, a group has only the links between its own members.
+static double inner_rate(const Site *site, Party party) {
+    double members = (double)size_max(members_on_node(site, party), 2);
+    double rate = site->pair_link == 0 ? site->node_link
+                  : party.size == 2 && party.stride == 1
+                      ? site->pair_link
+                      : site->node_link * fmin(members / (double)site->ranks_per_node, 1);
+    return 1e9 * site->link_share * rate;
+}
+
+static double network_rate_of_rank(const Site *site) {
+    return 1e9 * network_share * site->network / (double)site->ranks_per_node;
+}
+
+double links_ring_seconds(const Site *site, Party party, double bytes) {
+    if (party.size == 1)
+        return 0;
+    double size = (double)party.size;
+    double members = (double)members_on_node(site, party);
+    double rate = inner_rate(site, party);
+    double latency = start_latency + hop_latency * (members - 1);
+    if (links_cross_nodes(site, party)) {
+        rate = fmin(rate, members * network_rate_of_rank(site)); // a ring through each card
+        latency += 1e-6 * site->network_latency * fmax(size / members - 1, 1);
+    }
+    return latency + bytes * (size - 1) / size / rate;
+}
+
+double links_direct_seconds(const Site *site, Party party, double bytes) {
+    if (party.size == 1)
+        return 0;
+    double part = bytes / (double)party.size;
+    double inside = (double)members_on_node(site, party) - 1;
+    double outside = (double)party.size - 1 - inside;
+    bool crosses = links_cross_nodes(site, party);
+    double far = crosses ? part * fmax(outside, 1) / network_rate_of_rank(site) : 0;
+    return start_latency + hop_latency * outside + (crosses ? 1e-6 * site->network_latency : 0) +
+           fmax(part * inside / inner_rate(site, party), far);
+}
+
+double links_handover_seconds(const Site *site, Party party, double bytes) {
+    if (party.size == 1)
+        return 0;
+    return links_cross_nodes(site, party)
+               ? start_latency + 1e-6 * site->network_latency + bytes / network_rate_of_rank(site)
+               : start_latency + bytes / inner_rate(site, (Party){party.stride, 2});
+}

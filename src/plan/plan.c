@@ -1,0 +1,128 @@
+#include "plan/plan.h"
+
+#include "base/console.h"
+#include "base/files.h"
+#include "plan/advice.h"
+
+#include <math.h>
+
+enum { LISTED_LAYOUTS = 5 };
+
+static json_t *string_or_null(const char *text) {
+    return text ? json_from_bytes(text, (int64_t)strlen(text)) : json_null();
+}
+
+static json_t *describe_layout(const Planner *planner, const Estimate *estimate) {
+    Campaign campaign = campaign_plan(planner, estimate);
+    json_t *layout = arrangement_to_json(estimate->arrangement);
+    char *summary = arrangement_describe(estimate->arrangement);
+    char *reason = search_explain(planner, estimate);
+    json_object_update_new(
+        layout,
+        json_pack("{s:i, s:b, s:b, s:I, s:o, s:o, s:I, s:s, s:s}", "data_parallel",
+                  estimate->arrangement.layout.data, "bf16", estimate->arrangement.bf16, "fits",
+                  estimate->fits, "memory_bytes", (json_int_t)estimate->memory_bytes,
+                  "step_seconds", json_finite(estimate->step_seconds), "total_hours",
+                  json_finite(campaign.seconds / 3600), "jobs", (json_int_t)campaign.jobs,
+                  "summary", summary, "reason", reason));
+    free(summary);
+    free(reason);
+    return layout;
+}
+
+static void add_memory(json_t *plan, const Estimate *estimate, const int64_t *stage_bytes) {
+    json_t *parts = json_object();
+    json_t *stages = json_array();
+    for (const MemoryItem *item = estimate->items; item->name; item++)
+        json_object_set_new(parts, item->name, json_integer(item->bytes));
+    for (int stage = 0; stage < estimate->arrangement.layout.pipeline; stage++)
+        json_array_append_new(stages, json_integer(stage_bytes[stage]));
+    json_object_update_new(plan, json_pack("{s:b, s:I, s:I, s:o, s:o}", "fits", estimate->fits,
+                                           "memory_bytes", (json_int_t)estimate->memory_bytes,
+                                           "available_bytes", (json_int_t)estimate->budget,
+                                           "memory_by_part", parts, "memory_by_stage", stages));
+}
+
+static void add_time(json_t *plan, const Planner *planner, const Estimate *estimate,
+                     const Campaign *campaign) {
+    double tokens = workload_typical(&planner->workload, estimate->arrangement, false).step_tokens;
+    json_object_update_new(
+        plan, json_pack("{s:f, s:[f, f], s:f, s:f, s:f, s:f, s:I, s:I}", "step_seconds",
+                        estimate->step_seconds, "step_seconds_range", campaign->shortest_step,
+                        campaign->longest_step, "compute_seconds", estimate->time.compute,
+                        "communication_seconds", estimate->time.communication,
+                        "pipeline_idle_seconds", estimate->time.pipeline_idle, "tokens_per_second",
+                        tokens / estimate->step_seconds, "global_batch",
+                        (json_int_t)arrangement_rows(estimate->arrangement), "steps",
+                        (json_int_t)campaign->steps));
+    json_object_update_new(
+        plan,
+        json_pack("{s:f, s:I, s:f, s:f, s:I, s:I, s:f, s:o}", "total_hours",
+                  campaign->seconds / 3600, "jobs", (json_int_t)campaign->jobs, "time_limit",
+                  planner->time_limit, "save_interval", campaign->save_interval, "save_steps",
+                  (json_int_t)fmax(campaign->save_interval / estimate->step_seconds, 1),
+                  "checkpoint_bytes", (json_int_t)campaign->checkpoint_bytes, "gpu_hours",
+                  campaign->gpu_hours, "estimated_kwh",
+                  json_finite(campaign->kilowatt_hours > 0 ? campaign->kilowatt_hours : NAN)));
+}
+
+json_t *plan_create(Planner *planner) {
+    int64_t *stage_bytes = alloc_zeroed(planner->given.layout.pipeline, sizeof *stage_bytes);
+    Estimate estimate = planner_verify(planner, planner->given, stage_bytes);
+    Campaign campaign = campaign_plan(planner, &estimate);
+    json_t *plan = json_pack(
+        "{s:s, s:I, s:I, s:s, s:o, s:s, s:o, s:I, s:I, s:o}", "model_type",
+        planner->source.config.model_type, "parameters", (json_int_t)planner->parameters,
+        "trainable_parameters", (json_int_t)planner->trainable, "stack",
+        planner->stack ? planner->stack->name : "firn", "site", string_or_null(planner->site.name),
+        "device", planner->site.device, "partition", string_or_null(planner->partition.name),
+        "nodes", (json_int_t)planner_nodes(planner, planner->ranks), "ranks",
+        (json_int_t)planner->ranks, "layout", describe_layout(planner, &estimate));
+    add_memory(plan, &estimate, stage_bytes);
+    add_time(plan, planner, &estimate, &campaign);
+    Estimates found = search_arrangements(planner, planner->ranks, SEARCH_PROMISING);
+    Estimates best = search_best(planner, &found, LISTED_LAYOUTS);
+    json_t *layouts = json_array();
+    for (int64_t i = 0; i < best.count; i++)
+        json_array_append_new(layouts, describe_layout(planner, &best.items[i]));
+    json_t *half_length = advice_half_length(planner, &estimate);
+    const Estimate *scaled = estimate.fits || best.count == 0 ? &estimate : best.items;
+    json_object_update_new(
+        plan, json_pack("{s:o, s:o, s:o, s:o, s:o}", "layouts", layouts, "remedies",
+                        estimate.fits ? json_array() : advice_remedies(planner, &found), "scaling",
+                        planner->site.backend && scaled->fits ? advice_scaling(planner, scaled)
+                                                              : json_array(),
+                        "notes", advice_notes(planner, &estimate, &campaign, half_length),
+                        "half_length", half_length));
+    if (planner->stack)
+        json_object_set_new(plan, "files", torch_files(planner));
+    free(found.items);
+    free(best.items);
+    free(stage_bytes);
+    return plan;
+}
+
+static bool write_text(const char *folder, const char *name, const char *text, Error *error) {
+    char *path = path_join(folder, name);
+    bool ok = file_write(path, text, (int64_t)strlen(text), error);
+    if (ok)
+        console_print("wrote %s", path);
+    free(path);
+    return ok;
+}
+
+bool plan_write(Planner *planner, const json_t *plan, const char *folder, Error *error) {
+    json_t *best = json_array_get(json_object_get(plan, "layouts"), 0);
+    const char *name = NULL;
+    json_t *text = NULL;
+    bool ok = folder_create(folder, error);
+    json_object_foreach(json_object_get(plan, "files"), name, text) ok =
+        ok && write_text(folder, name, json_string_value(text), error);
+    if (!ok || !best)
+        return ok;
+    Text run_file = {0};
+    arrangement_write(best, planner->settings, &run_file);
+    ok = write_text(folder, "best.yaml", text_string(&run_file), error);
+    text_free(&run_file);
+    return ok;
+}

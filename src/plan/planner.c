@@ -1,0 +1,161 @@
+#include "plan/planner.h"
+
+#include "model/layout.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+int64_t planner_nodes(const Planner *planner, int64_t ranks) {
+    return size_divide_up(ranks, planner->site.ranks_per_node);
+}
+
+static bool count_ranks(Planner *planner, Error *error) {
+    const Settings *settings = planner->settings;
+    Site *site = &planner->site;
+    double fewest = (double)settings->tensor_parallel * (double)settings->pipeline_parallel *
+                    (double)settings->expert_parallel * (double)planner->context;
+    int64_t each = size_max(site->ranks_per_node, 1);
+    planner->ranks = settings->ranks > 0 ? settings->ranks
+                     : settings->nodes > 0 && site->ranks_per_node > 0
+                         ? settings->nodes * each
+                         : size_round_up((int64_t)(fewest < 0x1p30 ? fewest : 0x1p30),
+                                         size_max(settings->nodes, 1) * each);
+    if (planner->ranks > 1 << 20)
+        return fail_input(error, "that is more than a million ranks. Check nodes and the layout.");
+    if (settings->nodes > 0 && site->ranks_per_node > 0 && planner->ranks > settings->nodes * each)
+        return fail_input(error,
+                          "ranks is %" PRId64 ", but %" PRId64 " nodes of %s have room for %" PRId64
+                          ". Remove one of the two.",
+                          planner->ranks, settings->nodes, site->name, settings->nodes * each);
+    if (site->ranks_per_node == 0 || (settings->nodes > 1 && settings->ranks > 0)) {
+        int64_t used = size_divide_up(planner->ranks, size_max(settings->nodes, 1));
+        site->network *= site->ranks_per_node > 0 ? (double)used / (double)each : 1;
+        site->ranks_per_node = used;
+    }
+    return planner->ranks % planner->context == 0 ||
+           fail_input(error,
+                      "context_parallel %" PRId64 " does not divide the %" PRId64
+                      " ranks. Choose a divisor.",
+                      planner->context, planner->ranks);
+}
+
+static bool open_site(Planner *planner, Error *error) {
+    const Settings *settings = planner->settings;
+    if (!site_open(&planner->site, settings->site, error) ||
+        !site_find_partition(&planner->site, settings->partition, &planner->partition, error))
+        return false;
+    planner->time_limit = settings->time_limit > 0 ? settings->time_limit
+                          : settings->max_time > 0 ? settings->max_time
+                                                   : planner->partition.time_limit;
+    planner->context = settings_use_firn(settings) ? 1 : settings->context_parallel;
+    return count_ranks(planner, error);
+}
+
+static bool check_firn_can(const Settings *settings, Error *error) {
+    const char *key = settings->virtual_pipeline > 1   ? "virtual_pipeline"
+                      : settings->context_parallel > 1 ? "context_parallel"
+                      : settings->fp8                  ? "fp8"
+                      : strcmp(settings->recompute_granularity, "full") != 0
+                          ? "recompute_granularity"
+                          : NULL;
+    return !key || fail_input(error, "%s is for the PyTorch stacks. Remove it, or set stack.", key);
+}
+
+// As the trainer decides: the first way that fits, else the smallest.
+static void decide(Planner *planner) {
+    const Settings *settings = planner->settings;
+    EngineWork work = {true, settings->bf16, settings->gradient_checkpointing};
+    Way ways[MOST_WAYS];
+    int count = engine_list_ways(&work, counter_prefers_bf16(planner->counter), ways);
+    Arrangement arrangement = planner->given;
+    int64_t fewest = INT64_MAX;
+    for (int i = 0; i < count; i++) {
+        arrangement.bf16 = ways[i].bf16;
+        arrangement.recomputes = ways[i].recompute;
+        Estimate estimate =
+            count > 1 ? planner_verify(planner, arrangement, NULL) : (Estimate){.fits = true};
+        if (estimate.fits || estimate.memory_bytes < fewest) {
+            planner->given = arrangement;
+            fewest = estimate.memory_bytes;
+        }
+        if (estimate.fits)
+            return;
+    }
+}
+
+bool planner_open(Planner *planner, Settings *settings, Error *error) {
+    *planner = (Planner){settings};
+    if (!open_site(planner, error) || !source_open_outline(&planner->source, settings, error) ||
+        !(settings_use_firn(settings) ? check_firn_can(settings, error)
+                                      : torch_choose_stack(planner, error)))
+        return false;
+    Mesh mesh = {.ranks = (int)(planner->ranks / planner->context)};
+    source_plan_adapter(&planner->source, settings);
+    if (!layout_arrange(&mesh, settings, &planner->source.config, error) ||
+        !counter_open(planner, error) ||
+        !workload_open(&planner->workload, settings, &planner->source, error))
+        return false;
+    planner->given = (Arrangement){mesh.grid.layout, settings->per_device_train_batch_size,
+                                   settings->gradient_accumulation_steps};
+    if (planner->stack && torch_uses_fsdp(planner) && !settings_given(settings, "zero_stage"))
+        planner->given.layout.zero_stage = 3;
+    if ((double)planner->given.micro_batch * (double)planner->workload.cap > INT32_MAX)
+        return fail_input(error, "a micro-batch can't hold more than 2^31 tokens. Lower "
+                                 "per_device_train_batch_size or max_length.");
+    decide(planner);
+    return planner->stack || counter_find_rates(planner, error);
+}
+
+void planner_close(Planner *planner) {
+    counter_close(planner->counter);
+    workload_close(&planner->workload);
+    source_close(&planner->source);
+    site_close(&planner->site);
+    *planner = (Planner){0};
+}
+
+bool planner_is_calibrated(const Planner *planner) {
+    return planner->site.calibrated_stack &&
+           strcmp(planner->site.calibrated_stack, planner->settings->stack) == 0;
+}
+
+static Estimate estimate_torch(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
+    Site site = planner->site;
+    if (planner->settings->max_memory > 0)
+        site.memory = size_min(site.memory, planner->settings->max_memory);
+    TorchJob job = torch_job(planner, arrangement);
+    TorchMemory memory = torch_memory(&job, &site);
+    Estimate estimate = {arrangement, memory.fits, llround(memory.allocated),
+                         llround(memory.budget), .time = torch_time(&job, &site)};
+    memcpy(estimate.items, memory.items, sizeof memory.items);
+    for (int stage = 0; stage_bytes && stage < arrangement.layout.pipeline; stage++)
+        stage_bytes[stage] = llround(torch_stage_memory(&job, &site, stage).allocated);
+    return estimate;
+}
+
+static Estimate estimate_on_site(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
+    Estimate estimate =
+        (planner->stack ? estimate_torch : counter_estimate)(planner, arrangement, stage_bytes);
+    StepTime *time = &estimate.time;
+    if (planner_is_calibrated(planner)) {
+        double busy = time->compute + time->communication;
+        time->compute *= planner->site.compute_scale;
+        time->communication *= planner->site.link_scale;
+        time->pipeline_idle *= busy > 0 ? (time->compute + time->communication) / busy : 1;
+    }
+    estimate.step_seconds = step_time_total(*time);
+    return estimate;
+}
+
+Estimate planner_estimate(Planner *planner, Arrangement arrangement) {
+    return estimate_on_site(planner, arrangement, NULL);
+}
+
+Estimate planner_verify(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
+    int64_t *own = alloc_zeroed(arrangement.layout.pipeline, sizeof *own);
+    Estimate estimate = estimate_on_site(planner, arrangement, own);
+    if (stage_bytes)
+        memcpy(stage_bytes, own, arrangement.layout.pipeline * sizeof *own);
+    free(own);
+    return estimate;
+}

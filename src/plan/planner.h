@@ -1,0 +1,49 @@
+// A run on a site, before it exists: estimates for any arrangement of it.
+#pragma once
+
+#include "plan/rates.h"
+#include "plan/torch/job.h"
+#include "plan/workload.h"
+
+typedef struct Counter Counter;
+
+typedef struct {
+    Settings *settings;
+    Site site;
+    Partition partition;
+    double time_limit; // of a job; 0 for none
+    ModelSource source;
+    Workload workload;
+    int64_t parameters, trainable;
+    int64_t ranks,
+        context;        // in all; for each of an arrangement's, which is 1 but for context_parallel
+    const Stack *stack; // NULL for firn
+    Counter *counter;
+    Arrangement given; // the settings', with what they leave to firn decided
+} Planner;
+
+// The planner must stay where it is, and be closed even if this fails.
+bool planner_open(Planner *planner, Settings *settings, Error *error);
+void planner_close(Planner *planner);
+int64_t planner_nodes(const Planner *planner, int64_t ranks);
+bool planner_is_calibrated(const Planner *planner);
+
+// From a few typical ranks, which is enough to compare arrangements.
+Estimate planner_estimate(Planner *planner, Arrangement arrangement);
+// From all ranks that differ. Sets the optional stage_bytes, one for each stage.
+Estimate planner_verify(Planner *planner, Arrangement arrangement, int64_t *stage_bytes);
+
+// counting.c: firn's own code, on a device that only counts.
+bool counter_open(Planner *planner, Error *error);
+void counter_close(Counter *counter);
+bool counter_prefers_bf16(const Counter *counter);
+// Measures this machine, where the site has no figures. Until then, times mean nothing.
+bool counter_find_rates(Planner *planner, Error *error);
+void counter_forget(Counter *counter); // after the model's source has changed
+Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *stage_bytes);
+
+// torch/settings.c: the settings as a job for a PyTorch stack.
+bool torch_choose_stack(Planner *planner, Error *error);
+bool torch_uses_fsdp(const Planner *planner);
+bool torch_allows(const Planner *planner, Layout layout);
+TorchJob torch_job(Planner *planner, Arrangement arrangement);

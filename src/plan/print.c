@@ -1,0 +1,154 @@
+// A plan for people.
+#include "plan/plan.h"
+
+#include "base/console.h"
+
+#include <math.h>
+
+enum { BAR_CELLS = 48 };
+
+static double number(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+static int64_t whole(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+static Label label_step(double seconds) {
+    Label label;
+    snprintf(label.text, sizeof label.text, "%.*f s",
+             seconds < 1    ? 3
+             : seconds < 10 ? 2
+                            : 1,
+             fmin(seconds, 1e12));
+    return label;
+}
+
+// Each part has a letter. A run that doesn't fit goes on beyond the bar's end.
+static void print_memory(const json_t *plan, FILE *out) {
+    json_t *parts = json_object_get(plan, "memory_by_part");
+    json_t *stages = json_object_get(plan, "memory_by_stage");
+    double needed = number(plan, "memory_bytes");
+    double available = number(plan, "available_bytes");
+    double cell = fmax(needed, available) / BAR_CELLS;
+    const char *name = NULL;
+    json_t *bytes = NULL;
+    char bar[BAR_CELLS + 1] = {0};
+    memset(bar, '.', BAR_CELLS);
+    int filled = 0;
+    double sum = 0;
+    json_object_foreach(parts, name, bytes) {
+        for (sum += json_number_value(bytes); filled < BAR_CELLS && filled + 0.5 < sum / cell;
+             filled++)
+            bar[filled] = name[0];
+    }
+    int end = (int)fmin(round(available / cell), BAR_CELLS);
+    fprintf(out, "\nmemory   [%.*s]%s %s of %s a rank: %s\n", end, bar, bar + end,
+            label_bytes((int64_t)needed).text, label_bytes((int64_t)available).text,
+            json_is_true(json_object_get(plan, "fits")) ? "fits" : "DOES NOT FIT");
+    json_object_foreach(parts, name, bytes) if (json_integer_value(bytes) > 0)
+        fprintf(out, "         %c %-20s %10s\n", name[0], name,
+                label_bytes(json_integer_value(bytes)).text);
+    for (size_t i = 0; json_array_size(stages) > 1 && i < json_array_size(stages); i++)
+        fprintf(out, "%s %.1f%s",
+                i == 0        ? "         GiB by stage:"
+                : i % 16 == 0 ? "\n                      "
+                              : "",
+                json_number_value(json_array_get(stages, i)) / 0x1p30,
+                i + 1 == json_array_size(stages) ? "\n" : "");
+}
+
+static void print_time(const json_t *plan, FILE *out) {
+    const json_t *range = json_object_get(plan, "step_seconds_range");
+    double step = number(plan, "step_seconds");
+    double low = json_number_value(json_array_get(range, 0));
+    double high = json_number_value(json_array_get(range, 1));
+    double seconds = 3600 * number(plan, "total_hours");
+    fprintf(out, "\nstep     %s (likely %s to %s), %s tokens/s\n", label_step(step).text,
+            label_step(low).text, label_step(high).text,
+            label_count(llround(number(plan, "tokens_per_second"))).text);
+    if (whole(plan, "ranks") > 1)
+        fprintf(out,
+                "         %.0f%% computing, %.0f%% waiting for messages, %.0f%% pipeline idle\n",
+                100 * number(plan, "compute_seconds") / step,
+                100 * number(plan, "communication_seconds") / step,
+                100 * number(plan, "pipeline_idle_seconds") / step);
+    fprintf(out, "run      %s steps of %s rows: %s (%s to %s)\n",
+            label_count(whole(plan, "steps")).text, label_count(whole(plan, "global_batch")).text,
+            label_duration(seconds).text, label_duration(seconds * low / step).text,
+            label_duration(seconds * high / step).text);
+    if (number(plan, "time_limit") > 0)
+        fprintf(out, "jobs     %s of up to %s\n", label_count(whole(plan, "jobs")).text,
+                label_duration(number(plan, "time_limit")).text);
+    fprintf(out, "saving   every %s (%s steps) is safe; a checkpoint takes %s\n",
+            label_duration(number(plan, "save_interval")).text,
+            label_count(whole(plan, "save_steps")).text,
+            label_bytes(whole(plan, "checkpoint_bytes")).text);
+    if (number(plan, "gpu_hours") > 0)
+        fprintf(out, "cost     %s GPU-hours billed\n",
+                label_count(llround(ceil(number(plan, "gpu_hours")))).text);
+    if (number(plan, "estimated_kwh") > 0)
+        fprintf(out, "energy   about %s kWh, estimated from the power limits\n",
+                label_count(llround(ceil(number(plan, "estimated_kwh")))).text);
+}
+
+static void print_choices(const json_t *plan, FILE *out) {
+    const json_t *remedies = json_object_get(plan, "remedies");
+    const json_t *layouts = json_object_get(plan, "layouts");
+    size_t i = 0;
+    const json_t *item = NULL;
+    if (!json_is_true(json_object_get(plan, "fits")))
+        fputs(json_array_size(remedies) > 0 ? "\nAny one of these makes it fit:\n"
+                                            : "\nNo single change makes it fit. Take a smaller "
+                                              "model, or a site with more memory.\n",
+              out);
+    json_array_foreach(remedies, i, item)
+        fprintf(out, "  %10s %9s  %s\n", label_bytes(whole(item, "memory_bytes")).text,
+                label_step(number(item, "step_seconds")).text, json_string_at(item, "change"));
+    if (json_array_size(layouts) > 0)
+        fputs("\nThe fastest layouts at this global batch:\n", out);
+    json_array_foreach(layouts, i, item)
+        fprintf(out, "  %10s %9s  %s\n%24s%s\n", label_bytes(whole(item, "memory_bytes")).text,
+                label_step(number(item, "step_seconds")).text, json_string_at(item, "summary"), "",
+                json_string_at(item, "reason"));
+}
+
+static void print_scaled(const json_t *scaled, FILE *out) {
+    if (json_is_object(scaled))
+        fprintf(out, "  %7s %9s %4.0f%% %10s", label_count(whole(scaled, "global_batch")).text,
+                label_step(number(scaled, "step_seconds")).text, 100 * number(scaled, "efficiency"),
+                label_duration(3600 * number(scaled, "total_hours")).text);
+}
+
+void plan_print(const json_t *plan, FILE *out) {
+    const json_t *layout = json_object_get(plan, "layout");
+    const char *partition = json_string_at(plan, "partition");
+    size_t i = 0;
+    const json_t *item = NULL;
+    fprintf(out, "model    %s, %s parameters, %s of them trained, with %s\n",
+            json_string_at(plan, "model_type"), label_count(whole(plan, "parameters")).text,
+            label_count(whole(plan, "trainable_parameters")).text, json_string_at(plan, "stack"));
+    fprintf(out, "site     %s%s%s: %s rank%s on %s node%s\n", json_string_at(plan, "site"),
+            partition ? ", " : "", partition ? partition : "",
+            label_count(whole(plan, "ranks")).text, whole(plan, "ranks") > 1 ? "s" : "",
+            label_count(whole(plan, "nodes")).text, whole(plan, "nodes") > 1 ? "s" : "");
+    fprintf(out, "layout   %s, %s\n", json_string_at(layout, "summary"),
+            json_is_true(json_object_get(layout, "bf16")) ? "bf16" : "float32");
+    print_memory(plan, out);
+    print_time(plan, out);
+    print_choices(plan, out);
+    json_array_foreach(json_object_get(plan, "scaling"), i, item) {
+        if (i == 0)
+            fputs("\nScaling    weak: batch      step  eff.      total  strong: batch   step  eff. "
+                  "     total\n",
+                  out);
+        fprintf(out, "%6s nodes ", label_count(whole(item, "nodes")).text);
+        print_scaled(json_object_get(item, "weak"), out);
+        fputs("   ", out);
+        print_scaled(json_object_get(item, "strong"), out);
+        fputc('\n', out);
+    }
+    json_array_foreach(json_object_get(plan, "notes"), i, item)
+        fprintf(out, "%s- %s\n", i ? "" : "\n", json_string_value(item));
+}

@@ -1,0 +1,46 @@
+#include "plan/rates.h"
+
+enum { THIN = 96 };
+
+// Of what a vendor's own kernels reach. firn's have never been timed on a GPU, so these are
+// guesses.
+static const double attention_share = 0.6, grouped_share = 0.45, delta_rule_share = 0.02;
+static const double float32_share = 0.08;
+
+Rates rates_of_site(const Site *site, bool bf16) {
+    double peak = 1e12 * site->tflops * (bf16 ? 1 : float32_share);
+    Rates rates = {.grouped_flops = peak * site->product_share * grouped_share,
+                   .bytes = 1e9 * site->memory_rate * site->memory_share,
+                   .launch = 6e-6,
+                   .overlaps = true};
+    for (OpKind kind = 0; kind < OP_KINDS; kind++)
+        rates.flops[kind] = kind == OP_MATMUL ? peak * site->product_share
+                            : kind == OP_ATTENTION || kind == OP_ATTENTION_BACKWARD
+                                ? peak * site->attention_share * attention_share
+                                : 1e12 * site->tflops * delta_rule_share;
+    for (int i = 0; i < RATE_CLASSES; i++)
+        rates.scales[i] = 1;
+    return rates;
+}
+
+int rates_class(const Op *op) {
+    const MatmulArgs *args = &op->matmul;
+    if (op->kind != OP_MATMUL)
+        return (int)op->kind;
+    bool is_grouped = tensor_exists(args->group_starts);
+    bool is_thin = size_min(size_min(args->a.cols, args->b.cols), args->c.cols) < THIN;
+    return OP_KINDS + args->a_transposed + 2 * (args->c.type == TYPE_F32) + 4 * is_thin +
+           8 * is_grouped;
+}
+
+double rates_seconds(const Rates *rates, const Op *op) {
+    OpCost cost = op_cost(op);
+    bool is_product = op->kind == OP_MATMUL;
+    double flops = is_product && tensor_exists(op->matmul.group_starts) ? rates->grouped_flops
+                                                                        : rates->flops[op->kind];
+    double computing = cost.flops / flops;
+    double moving = cost.bytes / rates->bytes;
+    // A product hides about half of the shorter behind the longer.
+    double hidden = is_product ? 0.5 * (computing < moving ? computing : moving) : 0;
+    return (computing + moving - hidden + rates->launch) * rates->scales[rates_class(op)];
+}

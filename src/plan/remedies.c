@@ -1,0 +1,169 @@
+// The cheapest changes that make a run fit: first those that keep its result and its nodes.
+#include "plan/advice.h"
+
+#include "base/json.h"
+
+enum { MOST_REARRANGEMENTS = 3, MOST_DOUBLINGS = 10 };
+
+// The settings of `after` that differ.
+static json_t *changes(Arrangement before, Arrangement after) {
+    json_t *old = arrangement_to_json(before);
+    json_t *changed = arrangement_to_json(after);
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(old, key, value) if (json_equal(value, json_object_get(changed, key)))
+        json_object_del(changed, key);
+    json_decref(old);
+    return changed;
+}
+
+// Takes over the settings.
+static void add_remedy(json_t *remedies, json_t *settings, const char *caveat,
+                       const Estimate *estimate) {
+    Text words = {0};
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(settings, key, value) {
+        char *text =
+            json_is_string(value) ? alloc_string(json_string_value(value)) : json_line(value);
+        text_printf(&words, "%s%s %s", words.length ? ", " : "", key, text);
+        free(text);
+    }
+    if (caveat)
+        text_printf(&words, " (%s)", caveat);
+    json_array_append_new(remedies, json_pack("{s:s, s:o, s:I, s:o}", "change", text_string(&words),
+                                              "settings", settings, "memory_bytes",
+                                              (json_int_t)estimate->memory_bytes, "step_seconds",
+                                              json_finite(estimate->step_seconds)));
+    text_free(&words);
+}
+
+// Fewer changes come first, then speed. The accumulation only follows from the rest.
+static double price(Arrangement given, const Estimate *estimate) {
+    json_t *changed = changes(given, estimate->arrangement);
+    json_object_del(changed, "gradient_accumulation_steps");
+    double count = (double)json_object_size(changed);
+    json_decref(changed);
+    return count * 1e9 + estimate->step_seconds;
+}
+
+static bool changes_same_keys(const json_t *remedies, json_t *changed) {
+    for (size_t i = 0; i < json_array_size(remedies); i++) {
+        json_t *earlier = json_object_get(json_array_get(remedies, i), "settings");
+        json_t *both = json_copy(changed);
+        json_object_update(both, earlier);
+        bool is_covered = json_object_size(both) == json_object_size(changed);
+        json_decref(both);
+        if (is_covered)
+            return true;
+    }
+    return false;
+}
+
+static void add_rearrangements(json_t *remedies, Planner *planner, const Estimates *found) {
+    double *prices = alloc_zeroed(found->count, sizeof *prices);
+    for (int64_t i = 0; i < found->count; i++)
+        prices[i] = price(planner->given, &found->items[i]);
+    for (int64_t left = found->count; left > 0 && json_array_size(remedies) < MOST_REARRANGEMENTS;
+         left--) {
+        int64_t cheapest = 0;
+        for (int64_t i = 1; i < found->count; i++)
+            cheapest = prices[i] < prices[cheapest] ? i : cheapest;
+        prices[cheapest] = 1e300;
+        json_t *changed = changes(planner->given, found->items[cheapest].arrangement);
+        Estimate estimate = changes_same_keys(remedies, changed)
+                                ? (Estimate){0}
+                                : planner_verify(planner, found->items[cheapest].arrangement, NULL);
+        if (estimate.fits)
+            add_remedy(remedies, json_incref(changed), NULL, &estimate);
+        json_decref(changed);
+    }
+    free(prices);
+}
+
+static void try_foreign(json_t *remedies, Planner *planner, const char *key, const char *value,
+                        const char *caveat) {
+    json_t *given = planner->settings->given;
+    planner->settings->given = json_copy(given);
+    json_object_set_new(planner->settings->given, key, json_string(value));
+    Estimate estimate = planner_verify(planner, planner->given, NULL);
+    json_decref(planner->settings->given);
+    planner->settings->given = given;
+    if (estimate.fits)
+        add_remedy(remedies, json_pack("{s:s}", key, value), caveat, &estimate);
+}
+
+static void try_shorter(json_t *remedies, Planner *planner) {
+    Workload *workload = &planner->workload;
+    int64_t cap = workload->cap;
+    int64_t length = size_round_up(cap, 64);
+    while (length > 64 && workload_share_longer(workload, length - 64) <= 0.01)
+        length -= 64;
+    workload->cap = size_min(length, cap);
+    Estimate estimate =
+        length < cap ? planner_verify(planner, planner->given, NULL) : (Estimate){0};
+    workload->cap = cap;
+    if (estimate.fits)
+        add_remedy(remedies, json_pack("{s:I}", "max_length", (json_int_t)length),
+                   "cuts the longest 1% of the samples", &estimate);
+}
+
+static void try_adapter(json_t *remedies, Planner *planner) {
+    Settings settings = *planner->settings;
+    settings.use_peft = true;
+    settings.dataset_name = NULL;
+    settings.max_length = size_max(workload_worst(&planner->workload, 1).training.tokens, 2);
+    Planner other;
+    if (planner_open(&other, &settings, &(Error){0})) {
+        Estimate estimate = planner_verify(&other, other.given, NULL);
+        if (estimate.fits)
+            add_remedy(remedies, json_pack("{s:b}", "use_peft", true),
+                       "trains an adapter instead of all weights", &estimate);
+    }
+    planner_close(&other);
+}
+
+static void try_more_nodes(json_t *remedies, Planner *planner) {
+    int64_t nodes = planner_nodes(planner, planner->ranks);
+    for (int i = 0; i < MOST_DOUBLINGS; i++) {
+        nodes = planner->ranks < planner->site.ranks_per_node && i == 0 ? 1 : 2 * nodes;
+        int64_t ranks = nodes * planner->site.ranks_per_node;
+        if (ranks > 1 << 20 || (planner->site.most_nodes > 0 && nodes > planner->site.most_nodes))
+            return;
+        Estimates found = search_arrangements(planner, ranks, SEARCH_PROMISING);
+        Estimates best = search_best(planner, &found, 1);
+        if (best.count > 0) {
+            json_t *changed = json_pack("{s:I}", "nodes", (json_int_t)nodes);
+            json_object_update_new(changed, changes(planner->given, best.items->arrangement));
+            add_remedy(remedies, changed, NULL, best.items);
+            i = MOST_DOUBLINGS;
+        }
+        free(found.items);
+        free(best.items);
+    }
+}
+
+json_t *advice_remedies(Planner *planner, const Estimates *found) {
+    json_t *remedies = json_array();
+    add_rearrangements(remedies, planner, found);
+    bool needs_more = json_array_size(remedies) == 0;
+    if (planner->stack) {
+        try_foreign(remedies, planner, "attn_implementation", "flash_attention_2", NULL);
+        try_foreign(remedies, planner, "use_liger_kernel", "true", "never stores all logits");
+    }
+    if (!planner->given.bf16) {
+        Arrangement halved = planner->given;
+        halved.bf16 = true;
+        Estimate estimate = planner_verify(planner, halved, NULL);
+        if (estimate.fits)
+            add_remedy(remedies, json_pack("{s:b}", "bf16", true), "rounds differently", &estimate);
+    }
+    try_shorter(remedies, planner);
+    if (needs_more && planner->site.backend)
+        try_more_nodes(remedies, planner);
+    if (needs_more && planner->stack && planner->source.has_adapter)
+        try_foreign(remedies, planner, "load_in_4bit", "true", "rounds the frozen weights");
+    if (needs_more && !planner->source.has_adapter && !planner->settings->from_scratch)
+        try_adapter(remedies, planner);
+    return remedies;
+}

@@ -1,0 +1,22 @@
+// All the ways to arrange a run on its ranks at the same global batch.
+#pragma once
+
+#include "plan/planner.h"
+
+typedef struct {
+    Estimate *items;
+    int64_t count, capacity;
+} Estimates;
+
+typedef enum {
+    SEARCH_ALL,       // that fit
+    SEARCH_PROMISING, // without those that are slower than a close relative
+    SEARCH_ANY,       // ends at the first that fits
+} SearchDepth;
+
+// The fastest first. The caller frees the items.
+Estimates search_arrangements(Planner *planner, int64_t ranks, SearchDepth depth);
+// The fastest of each grid of ranks, verified; up to `most`.
+Estimates search_best(Planner *planner, const Estimates *found, int most);
+// Why it is as fast or as slow as it is. The caller frees it.
+char *search_explain(const Planner *planner, const Estimate *estimate);

@@ -1,0 +1,31 @@
+// What sets the PyTorch stacks apart. bench/fit_stacks.c prints the `fit` lines.
+#include "plan/torch/job.h"
+
+const Stack torch_stacks[STACKS] = {
+    [STACK_TRL] = {"TRL", 2, 12, .fit = {1.3, 57.3, 1, 2, 0.9, 0.4, 1.5, 1.15, 10, 1.2, 1.5, 1}},
+    [STACK_MEGATRON_DEEPSPEED] = {"Megatron-DeepSpeed", 6, 12, .sums_late = true,
+                                  .shards_logits = true,
+                                  .fit = {3.6, 20.3, 1, 2, 1.14, 0.256, 1.5, 1.49, 10, 1.18, 9.02,
+                                          1.02}},
+    [STACK_MEGATRON] = {"Megatron-Core", 4, 12, .shards_logits = true, .sequence_parallel = true,
+                        .fit = {1.56, 25, 1.88, 2.58, 0.536, 0.197, 2, 0.982, 10, 1.2, 1.5, 0.637}},
+    [STACK_NANOTRON] = {"nanotron", 4, 12, .sums_late = true, .balances_stages = true,
+                        .shards_logits = true, .sequence_parallel = true, .ring_stall_ms = 0.3,
+                        .fit = {2.63, 25, 0.933, 3.94, 1.13, 0.642, 1.5, 1.23, 12.9, 1.31, 1.17,
+                                3.94}},
+    [STACK_TORCHTITAN] = {"torchtitan", 4, 12, .is_fsdp = true, .frees_gradients = true,
+                          .shards_logits = true, .sequence_parallel = true,
+                          .fit = {2.04, 25, 0.912, 2, 1.11, 0.387, 1.78, 0.8, 8.67, 1.47, 2.7, 1}},
+    [STACK_TORCHTITAN_XPU] = {"torchtitan for Intel", 2, 6, .is_fsdp = true,
+                              .frees_gradients = true, .shards_logits = true,
+                              .sequence_parallel = true,
+                              .fit = {1.57, 25, 0.772, 2, 0.862, 1.31, 1.5, 1.26, 4.92, 1.22, 12,
+                                      1}},
+    [STACK_COMPOSER] = {"Composer", 4, 12, .is_fsdp = true, .frees_gradients = true,
+                        .fit = {1.73, 25, 0.698, 2, 0.9, 0.721, 1.58, 0.907, 8.39, 1.2, 1.37,
+                                0.713}},
+    [STACK_TORCHTUNE] = {"torchtune", 2, 4, .frees_gradients = true,
+                         .fit = {2.18, 25, 1.03, 2, 0.9, 0.4, 1.5, 1.41, 12.6, 1.2, 1.5, 1}},
+    [STACK_OTHER] = {"other", 2, 12, .shards_logits = true,
+                     .fit = {1.8, 25, 1, 2, 0.9, 0.4, 1.5, 1.15, 10, 1.2, 1.5, 1}},
+};

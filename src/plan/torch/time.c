@@ -1,0 +1,235 @@
+// A step's time: each kernel takes its arithmetic plus its memory traffic, a layer takes no less
+// than the host needs to launch it, and messages count as far as computing can't hide them.
+#include "plan/torch/job.h"
+
+#include "plan/links.h"
+
+#include <math.h>
+
+static const double kernel_seconds = 6e-6; // a product's ramp and tail
+static const double compiled_traffic = 0.45;
+static const double async_tensor_exposed = 0.6;
+// Products whose rows aren't a multiple of 16 bytes miss the matrix units.
+static const double unaligned_share = 0.05;
+static const double float32_share = 0.15;
+static const double straggling = 0.006; // of a step, for each doubling of the nodes
+
+typedef struct {
+    const TorchJob *job;
+    const Site *site;
+    const StackFit *fit;
+    Sizes sizes;
+    double tokens, tensor; // on a rank; ranks
+    double peak, product_rate, memory_rate, element_bytes;
+} Model;
+
+typedef struct {
+    double forward, backward;
+} Passes;
+
+static double product_seconds(const Model *m, double parameters, double met, double count,
+                              double speed) {
+    double hidden = (double)m->job->model.hidden;
+    double operands =
+        m->tokens * (count * hidden + met / hidden / m->tensor) + parameters / m->tensor;
+    return 2 * m->tokens * met / m->tensor / (m->product_rate * speed) +
+           0.5 * m->element_bytes * operands / m->memory_rate + count * kernel_seconds;
+}
+
+static Passes products(const Model *m) {
+    const TorchJob *job = m->job;
+    double speed = job->precision == PRECISION_FP8 && m->site->has_fp8 ? m->fit->fp8_speed : 1;
+    double held = m->sizes.dense + m->sizes.routed / job->layout.expert;
+    double launches = 2 * (double)job->model.experts / job->layout.expert;
+    double once = product_seconds(m, held, m->sizes.active, 4, speed) + launches * kernel_seconds;
+    if (job->four_bits)
+        once += 4.5 * held / m->memory_rate;
+    // PEFT keeps adapters in float32, so their inputs are cast, dropped out, and their outputs
+    // added.
+    double adapters = 4 * m->tokens * job->adapted_columns * m->fit->traffic *
+                      (job->compiled ? compiled_traffic : 1) / m->memory_rate;
+    return (Passes){once + adapters, once * (job->adapter_parameters > 0 ? 1 : 2) + 1.5 * adapters};
+}
+
+static Passes attention(const Model *m) {
+    const TorchJob *job = m->job;
+    double heads = m->sizes.attention_share * (double)job->model.heads / m->tensor;
+    double head_size = (double)job->model.head_size;
+    if (job->scores <= SCORES_NONE_FLASH_1) {
+        double rate =
+            m->peak *
+            fmin(m->site->attention_share * m->fit->flash_speed, 0.85 * m->site->product_share) *
+            (job->scores == SCORES_NONE_FLASH_1 ? 0.55 : 1) * fmin(0.7 + head_size / 427, 1);
+        double forward = 2 * m->tokens * (job->span + 256) * heads * head_size / rate;
+        return (Passes){forward, 2.5 * forward};
+    }
+    double scores = m->tokens * job->span * heads;
+    bool is_aligned = job->model.head_size % 8 == 0 && !job->has_ragged_length;
+    double arithmetic =
+        4 * scores * head_size / (is_aligned ? m->product_rate : m->peak * unaligned_share);
+    double traffic =
+        scores * m->fit->score_traffic * (job->scores == SCORES_EAGER ? 2 : 1) / m->memory_rate;
+    return (Passes){arithmetic + 0.45 * traffic, 2 * arithmetic + 0.55 * traffic};
+}
+
+// Norms, residuals, rotations, activations, and what sorts tokens for experts or runs the delta
+// rule.
+static Passes elementwise(const Model *m) {
+    const TorchJob *job = m->job;
+    double hidden = (double)job->model.hidden;
+    double outer =
+        (10 + 6 * (double)job->model.top) * hidden / (job->sequence_parallel ? m->tensor : 1);
+    double inner = (job->model.gated ? 3 : 2) * m->sizes.active_width +
+                   m->sizes.mixer / hidden * (1 + 6 * (1 - m->sizes.attention_share));
+    double forward = m->tokens * (outer + inner / m->tensor) * m->element_bytes * m->fit->traffic *
+                     (job->compiled ? compiled_traffic : 1) / m->memory_rate;
+    return (Passes){forward, 1.5 * forward};
+}
+
+static Party party(const TorchJob *job, int64_t stride, int64_t size) {
+    return (Party){stride, size, torch_ranks(job)};
+}
+
+static Party data_party(const TorchJob *job) {
+    return party(job, job->layout.tensor, job->context * job->layout.data);
+}
+
+static Party stage_party(const TorchJob *job) {
+    return party(job, torch_ranks(job) / job->layout.pipeline, job->layout.pipeline);
+}
+
+// Of one pass through a layer.
+static double layer_messages(const Model *m) {
+    const TorchJob *job = m->job;
+    int64_t tensor = job->layout.tensor;
+    double stream = m->tokens * (double)job->model.hidden * m->element_bytes;
+    double seconds = 4 * links_ring_seconds(m->site, party(job, 1, tensor), stream) *
+                     m->fit->tensor_exposed * (job->overlaps_tensor ? async_tensor_exposed : 1);
+    double keys = 2 * m->tokens *
+                  (double)(job->context * job->model.kv_heads * job->model.head_size) / m->tensor;
+    seconds += 0.5 * links_ring_seconds(m->site, party(job, tensor, job->context),
+                                        keys * m->element_bytes);
+    return seconds + 2 * links_direct_seconds(m->site, party(job, tensor, job->layout.expert),
+                                              stream * (double)job->model.top / m->tensor);
+}
+
+static StepTime layer_time(const Model *m) {
+    const TorchJob *job = m->job;
+    Passes dense = products(m);
+    Passes core = attention(m);
+    Passes rest = elementwise(m);
+    const double again[] = {[RECOMPUTE_CORE] = job->scores > SCORES_NONE_FLASH_1 ? core.forward : 0,
+                            [RECOMPUTE_SOME] = 0.5 * dense.forward + rest.forward,
+                            [RECOMPUTE_ALL] = dense.forward + core.forward + rest.forward};
+    double passes =
+        2 + (job->recomputation == RECOMPUTE_ALL) + 0.5 * (job->recomputation == RECOMPUTE_SOME);
+    StepTime time = {dense.forward + dense.backward + core.forward + core.backward + rest.forward +
+                         rest.backward + again[job->recomputation],
+                     passes * layer_messages(m)};
+    double host = 1e-3 * m->fit->host_ms * passes / 2 * (job->model.experts > 0 ? 3 : 1);
+    if (links_cross_nodes(m->site, stage_party(job)))
+        host += 1e-3 * job->stack->ring_stall_ms * 8 * m->tensor * (m->tensor > 1) *
+                (links_cross_nodes(m->site, party(job, 1, job->layout.tensor)) ? 1.5 : 1);
+    // A soft maximum, since host and device each stall the other now and then.
+    double busy = step_time_total(time);
+    time.compute += pow(pow(busy, 6) + pow(host, 6), 1.0 / 6) - busy;
+    return time;
+}
+
+static double head_seconds(const Model *m) {
+    const TorchJob *job = m->job;
+    double logits =
+        m->tokens * (double)job->model.vocabulary / (job->stack->shards_logits ? m->tensor : 1);
+    double passes = job->adapter_parameters > 0 ? 2 : 3;
+    return passes * product_seconds(m, m->sizes.table, m->sizes.table, 1, 1) +
+           logits * 16 * m->fit->traffic *
+               (job->compiled || job->chunked_loss ? compiled_traffic : 1) / m->memory_rate;
+}
+
+static double exposed(const Model *m, double messages, double computing) {
+    return fmax(m->fit->data_exposed * messages,
+                messages - fmax(1 - m->fit->data_exposed, 0) * computing);
+}
+
+// One gather of a stage's parameters, in `units` pieces, at so many bytes each.
+static double sharing_seconds(const Model *m, double dense, double routed, double units) {
+    Party all = data_party(m->job);
+    int expert = m->job->layout.expert;
+    return units *
+           (links_ring_seconds(m->site, all, dense / units) +
+            (routed > 0 ? links_ring_seconds(m->site,
+                                             party(m->job, all.stride * expert, all.size / expert),
+                                             routed / units)
+                        : 0));
+}
+
+static void add_sharding(const Model *m, int stage, StageTime *time) {
+    const TorchJob *job = m->job;
+    int zero = job->layout.zero_stage;
+    double layers = torch_stage_layers(job, stage);
+    double dense =
+        (layers * m->sizes.dense + torch_stage_tables(job, stage) * m->sizes.table) / m->tensor;
+    double routed = layers * m->sizes.routed / m->tensor / job->layout.expert;
+    double trained =
+        job->adapter_parameters > 0 ? layers * job->adapter_parameters / (dense + routed) : 1;
+    double units = layers + 1;
+    double wire = job->four_bits ? 0.6 : m->element_bytes;
+    double weights = sharing_seconds(m, dense * wire, routed * wire, units);
+    double gradient_bytes =
+        trained * (job->stack->is_fsdp ? m->element_bytes : fmin(torch_gradient_bytes(job), 4));
+    double gradients = sharing_seconds(m, dense * gradient_bytes, routed * gradient_bytes, units);
+    // With a pipeline, FSDP keeps a stage gathered for the whole step.
+    bool each_batch = zero >= 2 && job->layout.pipeline == 1;
+    double computing = time->batch.compute;
+    double messages = zero == 3 ? 2 * weights + gradients : zero == 0 ? 2 * gradients : gradients;
+    double spreading = zero == 1 || zero == 2
+                           ? sharing_seconds(m, trained * dense * wire, trained * routed * wire,
+                                             units * m->fit->gathers)
+                           : 0;
+    if (zero == 1 && job->stack->sums_late) {
+        time->end.communication += 2 * gradients + spreading;
+    } else {
+        (each_batch ? &time->batch : &time->end)->communication += exposed(m, messages, computing);
+        time->end.communication += exposed(m, spreading, computing / 3);
+    }
+    double updated = trained * (dense + routed) / (zero > 0 ? (double)data_party(job).size : 1);
+    time->end.compute +=
+        (3 * job->stack->optimiser_bytes * updated +
+         8 * trained * (dense + routed) / (zero >= 2 ? (double)data_party(job).size : 1)) /
+        m->memory_rate;
+    // Each micro-batch's gradient is added to the sum.
+    time->batch.compute += 1.5 * gradient_bytes * (dense + routed) / m->memory_rate;
+}
+
+StepTime torch_time(const TorchJob *job, const Site *site) {
+    bool is_float32 = job->precision == PRECISION_FLOAT32;
+    Model m = {job,
+               site,
+               &job->stack->fit,
+               torch_sizes(&job->model),
+               job->tokens / (double)job->context,
+               job->layout.tensor,
+               1e12 * site->tflops * (is_float32 ? float32_share : 1),
+               .memory_rate = 1e9 * site->memory_rate * site->memory_share,
+               .element_bytes = is_float32 ? 4 : 2};
+    m.product_rate = m.peak * site->product_share;
+    int count = job->layout.pipeline;
+    StepTime layer = layer_time(&m);
+    double handover =
+        2 * (double)job->chunks *
+        links_handover_seconds(site, stage_party(job),
+                               m.tokens * (double)job->model.hidden * m.element_bytes / m.tensor);
+    double pace =
+        1 + straggling * log2(ceil((double)torch_ranks(job) / (double)site->ranks_per_node));
+    StageTime *stages = alloc_zeroed(count, sizeof *stages);
+    for (int i = 0; i < count; i++) {
+        double layers = torch_stage_layers(job, i);
+        stages[i].batch =
+            (StepTime){pace * (layers * layer.compute + (i == count - 1 ? head_seconds(&m) : 0)),
+                       layers * layer.communication + m.fit->tensor_exposed * handover};
+        add_sharding(&m, i, &stages[i]);
+    }
+    StepTime time = pipeline_step_time(stages, count, job->accumulation, job->chunks);
+    free(stages);
+    return time;
+}

@@ -1,0 +1,152 @@
+#include "plan/workload.h"
+
+#include "train/rehearsal.h"
+
+#include <math.h>
+
+enum { MOST_ROWS_MEASURED = 1 << 13 };
+
+static BatchShape full_rows(int64_t rows, int64_t length) {
+    return (BatchShape){rows * length, rows, rows * (length - 1), length};
+}
+
+bool workload_open(Workload *workload, const Settings *settings, const ModelSource *source,
+                   Error *error) {
+    ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
+    *workload = (Workload){settings, .cap = settings->max_length, .first_count = 1};
+    if (limits.positions > 0 && !settings_given(settings, "max_length"))
+        workload->cap = size_min(workload->cap, limits.positions);
+    if (settings->dataset_name) {
+        Splits *splits = &workload->splits;
+        if (!codec_open(&workload->codec, settings, source->folder, source->adapter_folder,
+                        error) ||
+            !splits_open(splits, settings, &workload->codec, limits, error) ||
+            !splits_check(splits, settings, limits, error))
+            return false;
+        workload->cap = settings->max_length;
+        workload->training = order_create(splits->train, rehearsal_order(settings));
+        workload->held_out =
+            splits->held_out ? order_create(splits->held_out, (OrderOptions){0}) : NULL;
+        workload->rows = order_rows(workload->training);
+        workload->first_count = size_min(workload->rows, MOST_ROWS_MEASURED);
+    }
+    workload->first_rows = alloc_zeroed(workload->first_count, sizeof(BatchShape));
+    // Spread over the epoch, in case the file is sorted by length.
+    for (int64_t i = 0; i < workload->first_count; i++)
+        workload->first_rows[i] =
+            workload->training
+                ? order_measure(workload->training,
+                                (RowRange){0, i * workload->rows / workload->first_count, 1})
+                : full_rows(1, workload->cap);
+    return true;
+}
+
+void workload_close(Workload *workload) {
+    order_free(workload->training);
+    order_free(workload->held_out);
+    splits_free(&workload->splits);
+    codec_free(&workload->codec);
+    free(workload->first_rows);
+    free(workload->known);
+    *workload = (Workload){0};
+}
+
+static BatchShape cut_to(BatchShape shape, int64_t rows, int64_t cap) {
+    return (BatchShape){size_min(shape.tokens, rows * cap), size_min(shape.samples, rows * cap),
+                        size_min(shape.labels, rows * (cap - 1)), size_min(shape.longest, cap)};
+}
+
+WorstBatches workload_worst(Workload *workload, int64_t micro_batch) {
+    int64_t eval_batch = rehearsal_eval_batch(workload->settings, micro_batch);
+    if (!workload->training)
+        return (WorstBatches){micro_batch, full_rows(micro_batch, workload->cap)};
+    int64_t i = 0;
+    while (i < workload->known_count && workload->known[i].rows != micro_batch)
+        i++;
+    if (i == workload->known_count) {
+        workload->known = alloc_grow(workload->known, &workload->known_capacity,
+                                     ++workload->known_count, sizeof(WorstBatches));
+        workload->known[i] =
+            (WorstBatches){micro_batch, order_worst_batch(workload->training, micro_batch),
+                           workload->held_out ? order_worst_batch(workload->held_out, eval_batch)
+                                              : (BatchShape){0}};
+    }
+    return (WorstBatches){micro_batch,
+                          cut_to(workload->known[i].training, micro_batch, workload->cap),
+                          cut_to(workload->known[i].held_out, eval_batch, workload->cap)};
+}
+
+// Here `span` is summed over the tokens.
+static TypicalBatch measure_batch(const Workload *workload, Span rows, bool pads) {
+    TypicalBatch sum = {0};
+    double longest = 0;
+    for (int64_t i = rows.first; i < span_end(rows); i++) {
+        BatchShape row = cut_to(workload->first_rows[i % workload->first_count], 1, workload->cap);
+        double rest = (double)(row.tokens - row.longest);
+        sum.tokens += (double)row.tokens;
+        sum.labels += (double)row.labels;
+        sum.samples += (double)row.samples;
+        sum.span +=
+            pow((double)row.longest, 2) + rest * rest / (double)size_max(row.samples - 1, 1);
+        longest = fmax(longest, (double)row.tokens);
+    }
+    sum.step_tokens = sum.tokens;
+    if (pads) {
+        sum.tokens = longest * (double)rows.count;
+        sum.span = longest * sum.tokens;
+    }
+    return sum;
+}
+
+static void add(TypicalBatch *sum, TypicalBatch more) {
+    sum->tokens += more.tokens;
+    sum->labels += more.labels;
+    sum->samples += more.samples;
+    sum->span += more.span;
+}
+
+TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement, bool pads) {
+    int64_t micro_batch = arrangement.micro_batch;
+    if (!workload->training) {
+        double tokens = (double)(micro_batch * workload->cap);
+        return (TypicalBatch){tokens, tokens - (double)micro_batch, (double)micro_batch,
+                              (double)workload->cap,
+                              (double)arrangement_rows(arrangement) * (double)workload->cap};
+    }
+    // Sharded gradients and spread experts make the ranks meet in each micro-batch.
+    int64_t between_meetings = arrangement.layout.zero_stage >= 2 || arrangement.layout.expert > 1
+                                   ? 1
+                                   : arrangement.accumulation;
+    int64_t step_rows = arrangement_rows(arrangement);
+    int64_t steps = workload->rows == workload->first_count
+                        ? size_divide_up(workload->rows, step_rows)
+                        : size_max(workload->first_count / step_rows, 1);
+    Span all = {0, size_min(steps * step_rows, workload->rows)};
+    int64_t ranks = arrangement.layout.data;
+    TypicalBatch sum = {0};
+    for (int64_t first = 0; first * ranks * micro_batch < all.count; first += between_meetings) {
+        TypicalBatch slowest = {0};
+        for (int64_t rank = 0; rank < ranks; rank++) {
+            TypicalBatch own = {0};
+            for (int64_t i = first; i < first + between_meetings; i++) {
+                TypicalBatch batch = measure_batch(
+                    workload,
+                    span_overlap((Span){(i * ranks + rank) * micro_batch, micro_batch}, all), pads);
+                add(&own, batch);
+                sum.step_tokens += batch.step_tokens;
+            }
+            slowest = own.tokens > slowest.tokens ? own : slowest;
+        }
+        add(&sum, slowest);
+    }
+    double batches = (double)(steps * arrangement.accumulation);
+    return (TypicalBatch){sum.tokens / batches, sum.labels / batches, sum.samples / batches,
+                          sum.span / sum.tokens, sum.step_tokens / (double)steps};
+}
+
+double workload_share_longer(const Workload *workload, int64_t length) {
+    double longer = 0;
+    for (int64_t i = 0; i < workload->first_count; i++)
+        longer += workload->first_rows[i].longest > length;
+    return longer / (double)workload->first_count;
+}

@@ -1,0 +1,41 @@
+// The rows that a run will train on: a data set's real ones, or else full rows of max_length.
+#pragma once
+
+#include "data/order.h"
+#include "model/source.h"
+#include "plan/estimate.h"
+
+typedef struct {
+    int64_t rows;
+    BatchShape training, held_out;
+} WorstBatches;
+
+typedef struct {
+    const Settings *settings;
+    Codec codec;
+    Splits splits;
+    Order *training, *held_out; // NULL without data
+    int64_t rows;               // in an epoch; 0 without data
+    BatchShape *first_rows;     // of the first epoch
+    int64_t first_count;
+    int64_t cap; // rows count as cut to this length, which the caller may lower
+    WorstBatches *known;
+    int64_t known_count, known_capacity;
+} Workload;
+
+// The workload must be closed even if this fails.
+bool workload_open(Workload *workload, const Settings *settings, const ModelSource *source,
+                   Error *error);
+void workload_close(Workload *workload);
+WorstBatches workload_worst(Workload *workload, int64_t micro_batch);
+
+// The micro-batch that sets the pace: ranks wait for the one with the most tokens.
+typedef struct {
+    double tokens, labels, samples;
+    double span;        // the length of the sample that a token is in, as a mean
+    double step_tokens; // of all ranks, without padding
+} TypicalBatch;
+
+// With `pads`, each row of a micro-batch is as long as its longest.
+TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement, bool pads);
+double workload_share_longer(const Workload *workload, int64_t length); // of the rows

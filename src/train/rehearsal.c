@@ -1,0 +1,32 @@
+#include "train/rehearsal.h"
+
+#include "train/optimiser.h"
+
+static void rehearse(Engine *engine, void *context) {
+    Rehearsal *rehearsal = context;
+    feed_rehearse(rehearsal->training, engine);
+    feed_rehearse(rehearsal->held_out, engine);
+    optimiser_measure(engine, NULL);
+    optimiser_update(engine, rehearsal->settings, 1, 0, 0);
+}
+
+EngineWork rehearsal_work(Rehearsal *rehearsal) {
+    return (EngineWork){.trains = true,
+                        .bf16 = rehearsal->settings->bf16,
+                        .recompute = rehearsal->settings->gradient_checkpointing,
+                        .positions = size_max(rehearsal->training->worst.longest,
+                                              rehearsal->held_out->worst.longest),
+                        .rehearse = rehearse,
+                        .context = rehearsal};
+}
+
+int64_t rehearsal_eval_batch(const Settings *settings, int64_t micro_batch) {
+    int64_t batch = settings->per_device_eval_batch_size;
+    return settings_given(settings, "per_device_eval_batch_size") ? batch
+                                                                  : size_min(batch, micro_batch);
+}
+
+OrderOptions rehearsal_order(const Settings *settings) {
+    return (OrderOptions){settings->packing ? settings->max_length : 0, settings->shuffle_dataset,
+                          settings->seed};
+}

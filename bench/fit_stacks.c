@@ -5,7 +5,7 @@
 //
 // Every fit starts from the same physical guesses, and is drawn back to them where rows are few.
 #include "base/console.h"
-#include "plan/torch/runs.h"
+#include "plan/tune/tune.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -179,6 +179,24 @@ static void print_constants(const Fit *fit) {
     }
 }
 
+// Sources count alike here too.
+static void print_range(const RunTable *table, const Prediction *predictions) {
+    double inside = 0;
+    double all = 0;
+    for (int64_t i = 0; i < table->count; i++) {
+        const TableRun *run = &table->runs[i];
+        double ratio = predictions[i].tokens_per_second / run->tokens_per_second;
+        double rows = 0;
+        for (int64_t j = 0; j < table->count; j++)
+            rows += strcmp(table->runs[j].source, run->source) == 0;
+        all += run->is_scored && isfinite(ratio) ? 1 / rows : 0;
+        inside +=
+            run->is_scored && ratio >= TORCH_SHORTEST && ratio <= TORCH_LONGEST ? 1 / rows : 0;
+    }
+    console_print("%s of the step times lie in the range that a plan states.",
+                  label_percent(inside / all).text);
+}
+
 int main(int count, char **arguments) {
     static Fit fit;
     Error error = {.message = "give a table of runs."};
@@ -195,6 +213,10 @@ int main(int count, char **arguments) {
     }
     console_print("On groups left out of the fit:");
     runs_print_scores(&fit.table, predictions);
+    print_range(&fit.table, predictions);
+    json_t *replay = tune_replay(&fit.table, predictions, 12);
+    tune_print_replay(replay, stderr);
+    json_decref(replay);
     descend(&fit, -1);
     print_constants(&fit);
     free(predictions);

@@ -7,6 +7,7 @@
 bool command_train(Settings *settings, Mesh *mesh, Error *error);
 bool command_data(Settings *settings, Mesh *mesh, Error *error);
 bool command_plan(Settings *settings, Mesh *mesh, Error *error);
+bool command_tune(Settings *settings, Mesh *mesh, Error *error);
 bool command_eval(Settings *settings, Mesh *mesh, Error *error);
 bool command_generate(Settings *settings, Mesh *mesh, Error *error);
 bool command_selftest(Settings *settings, Mesh *mesh, Error *error);

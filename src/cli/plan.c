@@ -41,9 +41,7 @@ static void print_predictions(const RunTable *table, const Prediction *predictio
 static bool plan_table(const Settings *settings, Error *error) {
     RunTable table;
     bool ok = run_table_read(&table, settings->table, error);
-    Prediction *predictions = alloc_zeroed(table.count, sizeof *predictions);
-    for (int64_t i = 0; ok && i < table.count; i++)
-        predictions[i] = run_predict(&table.runs[i]);
+    Prediction *predictions = ok ? runs_predict(&table) : NULL;
     if (ok) {
         print_predictions(&table, predictions, settings->json);
         fflush(stdout);
@@ -74,7 +72,7 @@ bool command_plan(Settings *settings, Mesh *mesh, Error *error) {
     if (settings->calibrate)
         return calibrate(settings, error);
     Planner planner;
-    json_t *plan = planner_open(&planner, settings, error) ? plan_create(&planner) : NULL;
+    json_t *plan = planner_open_timed(&planner, settings, error) ? plan_create(&planner) : NULL;
     bool ok = plan && (!settings->output || plan_write(&planner, plan, settings->output, error));
     if (ok && settings->json)
         command_print_json(json_incref(plan));

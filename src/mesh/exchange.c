@@ -27,7 +27,7 @@ struct Exchange {
     Queue queues[LANES];
     bool is_advancing;
     TransferClock clock;
-    int64_t imagined_bytes; // of single messages since they last finished
+    int64_t imagined_bytes; // dealt out since the last exchange_finish
 };
 
 // Where devices send by themselves, each lane has events for its latest transfers, and one more.
@@ -202,6 +202,11 @@ void exchange_imagine(Exchange *exchange, TransferClock clock) {
     exchange->clock = clock;
 }
 
+bool exchange_imagine_dealing(Exchange *exchange, Tensor tensor) {
+    exchange->imagined_bytes += tensor_bytes(tensor);
+    return exchange->clock.start != NULL;
+}
+
 // Such a ticket's number is the time at which its transfer ends.
 static Ticket start_imagined(Exchange *exchange, Lane lane, TransferKind kind, Group group,
                              int64_t bytes) {
@@ -310,15 +315,11 @@ void exchange_take_over(Exchange *exchange, int from, Tensor tensor) {
 }
 
 void exchange_send(Exchange *exchange, int peer, Tensor tensor) {
-    if (exchange->clock.start)
-        exchange->imagined_bytes += tensor_bytes(tensor);
-    else
-        post_send(exchange, LANE_LAYER, peer, tensor);
+    post_send(exchange, LANE_LAYER, peer, tensor);
 }
 
 void exchange_receive(Exchange *exchange, int peer, Tensor tensor) {
-    if (!exchange->clock.start)
-        post_receive(exchange, LANE_LAYER, peer, tensor);
+    post_receive(exchange, LANE_LAYER, peer, tensor);
 }
 
 void exchange_finish(Exchange *exchange) {

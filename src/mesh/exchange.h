@@ -42,6 +42,8 @@ typedef struct {
 } TransferClock;
 
 void exchange_imagine(Exchange *exchange, TransferClock clock);
+// Counts a tensor as dealt out to the expert ranks, and says whether the exchange is imagined.
+bool exchange_imagine_dealing(Exchange *exchange, Tensor tensor);
 
 static inline Tensor group_part(Group group, Tensor whole) {
     Span rows = group_share(group, whole.rows);

@@ -1,22 +1,15 @@
 #include "mesh/waiting.h"
 
 #include "base/console.h"
-#include "base/strings.h"
+#include "base/process.h"
 
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
-#include <time.h>
 
 enum { ROLL_CALL_SECONDS = 3, MOST_NAMED = 8 };
 
 static const double check_interval = 0.5;
-
-static void sleep_for(double seconds) {
-    nanosleep(
-        &(struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)},
-        NULL);
-}
 
 // Some launchers let the other ranks wait until the job's time is up. Only the node's own ranks
 // can be seen, and one node that knows is enough.
@@ -42,7 +35,7 @@ static void name_ranks(const Mesh *mesh, const bool *missing, Text *names) {
 static void leave_if_told(const Mesh *mesh) {
     if (link_take_signal(mesh->link, LANE_FAREWELL) < 0)
         return;
-    sleep_for(ROLL_CALL_SECONDS);
+    process_sleep(ROLL_CALL_SECONDS);
     link_abort(mesh->link);
 }
 
@@ -55,12 +48,12 @@ static _Noreturn void give_up(const Mesh *mesh, const bool *missing, bool speaks
         if (rank != mesh->rank && !has_ended(mesh, rank))
             link_send(mesh->link, LANE_FAREWELL, LANE_FAREWELL, rank, "", 0);
     if (!speaks)
-        sleep_for(2 * ROLL_CALL_SECONDS);
+        process_sleep(2 * ROLL_CALL_SECONDS);
     leave_if_told(mesh);
     console_set_silent(false);
     console_print("firn: %s %s Run the same command to go on from the last checkpoint.",
                   names.length > 0 ? names.bytes : "every rank answers, but the network", what);
-    sleep_for(0.5); // an abort would overtake the message on its way through the launcher
+    process_sleep(0.5); // an abort would overtake the message on its way through the launcher
     link_abort(mesh->link);
 }
 
@@ -94,7 +87,7 @@ static _Noreturn void call_the_roll(const Mesh *mesh, int caller) {
         if (present >= 0)
             missing[present] = false;
         else
-            sleep_for(1e-3);
+            process_sleep(1e-3);
     }
     bool speaks = true;
     for (int rank = 0; rank < mesh->rank; rank++)
@@ -123,7 +116,7 @@ void wait_pause(Wait *wait) {
     }
     // Ranks may share cores, so a wait gives way; a long one needn't answer within microseconds.
     if (now - wait->began_at > check_interval)
-        sleep_for(1e-4);
+        process_sleep(1e-4);
     else
         sched_yield();
 }

@@ -36,7 +36,8 @@ Dispatch dispatch_open(const Pass *pass, const RouteArgs *route) {
     for (int member = 0; member < group.size; member++) {
         for (int64_t expert = 0; is_dry && expert <= experts; expert++)
             starts_of(&dispatch, member)[expert] =
-                (int32_t)(route->sources.rows * expert / experts);
+                member > 0 ? dispatch.starts[expert]
+                           : (int32_t)(route->sources.rows * expert / experts);
         dispatch.capacity = size_max(dispatch.capacity, starts_of(&dispatch, member)[experts]);
     }
     for (int member = 0; dispatch.capacity > 0 && member < group.size; member++) {
@@ -81,6 +82,8 @@ static void carry(const Dispatch *dispatch, Tensor sorted, Tensor arrived, bool 
     Exchange *exchange = dispatch->pass->exchange;
     Group group = dispatch->pass->grid->expert;
     Span window = round_window(dispatch);
+    if (exchange_imagine_dealing(exchange, sorted))
+        return;
     for (int holder = 0; holder < group.size; holder++) {
         Span experts = experts_of(dispatch, holder);
         int64_t position = 0;

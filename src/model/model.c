@@ -53,7 +53,7 @@ void tape_create(Tape *tape, const Model *model) {
     tape->count = model->branch_count;
     tape->inputs = alloc_zeroed(tape->count, sizeof *tape->inputs);
     tape->states = alloc_zeroed(tape->count, sizeof *tape->states);
-    for (int64_t i = 0; i < tape->count; i++)
+    for (int64_t i = model->stage.first; i < span_end(model->stage); i++)
         tape->states[i] = alloc_zeroed(1, model->branches[i].layer->state_size);
 }
 

@@ -16,8 +16,8 @@ static void set_range(Campaign *campaign, const Planner *planner, const Estimate
     double low = 0.85;
     double high = arrangement_ranks(estimate->arrangement) > 1 ? 1.3 : 1.15;
     if (planner->site.backend && !planner_is_calibrated(planner)) {
-        low = planner->stack ? 0.8 : 0.75;
-        high = planner->stack ? 1.4 : 2;
+        low = planner->stack ? TORCH_SHORTEST : 0.75;
+        high = planner->stack ? TORCH_LONGEST : 2;
     }
     campaign->shortest_step = low * estimate->step_seconds;
     campaign->longest_step = high * estimate->step_seconds;

@@ -149,8 +149,9 @@ static int64_t ranks_on_node(const Planner *planner, int64_t ranks) {
     return size_divide_up(ranks, planner_nodes(planner, ranks));
 }
 
-// Data-parallel ranks are alike. Without stage_bytes, the last but one stage stands for all between
-// the ends, and the first tensor rank, which has the larger shares, for the others.
+// A stage's first rank stands for its others: data-parallel ranks are alike, and of uneven shares
+// the first is the largest. Without stage_bytes, the last but one stage stands for all between the
+// ends.
 Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
     Counter *counter = planner->counter;
     Layout layout = arrangement.layout;
@@ -166,17 +167,16 @@ Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *st
             stages[stage] = stages[stage + 1];
             continue;
         }
-        for (int member = stage_bytes ? layout.tensor - 1 : 0; member >= 0; member--) {
-            Engine *engine = declare(counter, place, arrangement,
-                                     stage * layout.data * layout.tensor + member, &(Error){0});
-            INVARIANT(engine); // counter_open has declared the model once
-            int64_t bytes = count_memory(planner, engine, arrangement);
-            note_memory(&estimate, counter->device);
-            if (stage_bytes)
-                stage_bytes[stage] = size_max(stage_bytes[stage], bytes);
-            if (member == 0 && (stage_bytes || estimate.memory_bytes <= estimate.budget))
-                stages[stage] = count_time(counter, engine, typical);
-        }
+        Engine *engine =
+            declare(counter, place, arrangement, stage * layout.data * layout.tensor, &(Error){0});
+        INVARIANT(engine); // counter_open has declared the model once
+        int64_t bytes = count_memory(planner, engine, arrangement);
+        note_memory(&estimate, counter->device);
+        if (stage_bytes)
+            stage_bytes[stage] = bytes;
+        else if (estimate.memory_bytes > estimate.budget)
+            break;
+        stages[stage] = count_time(counter, engine, typical);
     }
     estimate.fits = estimate.memory_bytes <= estimate.budget;
     estimate.time = pipeline_step_time(stages, layout.pipeline, arrangement.accumulation, 1);
@@ -207,8 +207,9 @@ bool counter_open(Planner *planner, Error *error) {
         counter->device ? declare(counter, 0, (Arrangement){alone.grid.layout}, 0, error) : NULL;
     if (!engine)
         return false;
-    planner->parameters = store_count(&engine->model->store, NULL, false);
     planner->trainable = store_count(&engine->model->store, NULL, true);
+    planner->parameters = store_count(&engine->model->store, NULL, false) -
+                          (planner->source.has_adapter ? planner->trainable : 0);
     return true;
 }
 
@@ -239,15 +240,11 @@ bool counter_find_rates(Planner *planner, Error *error) {
     return true;
 }
 
-void counter_forget(Counter *counter) {
-    for (int i = 0; i < TYPICAL_STAGES; i++)
-        engine_detach(&counter->declared[i].engine);
-}
-
 void counter_close(Counter *counter) {
     if (!counter)
         return;
-    counter_forget(counter);
+    for (int i = 0; i < TYPICAL_STAGES; i++)
+        engine_detach(&counter->declared[i].engine);
     device_close(counter->device);
     free(counter);
 }

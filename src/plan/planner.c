@@ -103,7 +103,12 @@ bool planner_open(Planner *planner, Settings *settings, Error *error) {
         return fail_input(error, "a micro-batch can't hold more than 2^31 tokens. Lower "
                                  "per_device_train_batch_size or max_length.");
     decide(planner);
-    return planner->stack || counter_find_rates(planner, error);
+    return true;
+}
+
+bool planner_open_timed(Planner *planner, Settings *settings, Error *error) {
+    return planner_open(planner, settings, error) &&
+           (planner->stack || counter_find_rates(planner, error));
 }
 
 void planner_close(Planner *planner) {

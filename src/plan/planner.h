@@ -14,7 +14,7 @@ typedef struct {
     double time_limit; // of a job; 0 for none
     ModelSource source;
     Workload workload;
-    int64_t parameters, trainable;
+    int64_t parameters, trainable; // the former without an adapter's
     int64_t ranks,
         context;        // in all; for each of an arrangement's, which is 1 but for context_parallel
     const Stack *stack; // NULL for firn
@@ -24,22 +24,24 @@ typedef struct {
 
 // The planner must stay where it is, and be closed even if this fails.
 bool planner_open(Planner *planner, Settings *settings, Error *error);
+// The same, and on a site without figures it measures this machine. Else times there mean nothing.
+bool planner_open_timed(Planner *planner, Settings *settings, Error *error);
 void planner_close(Planner *planner);
 int64_t planner_nodes(const Planner *planner, int64_t ranks);
 bool planner_is_calibrated(const Planner *planner);
 
-// From a few typical ranks, which is enough to compare arrangements.
+// From a few typical stages, which is enough to compare arrangements that fit.
 Estimate planner_estimate(Planner *planner, Arrangement arrangement);
-// From all ranks that differ. Sets the optional stage_bytes, one for each stage.
+// From all stages. Sets the optional stage_bytes.
 Estimate planner_verify(Planner *planner, Arrangement arrangement, int64_t *stage_bytes);
 
 // counting.c: firn's own code, on a device that only counts.
 bool counter_open(Planner *planner, Error *error);
 void counter_close(Counter *counter);
 bool counter_prefers_bf16(const Counter *counter);
-// Measures this machine, where the site has no figures. Until then, times mean nothing.
+
 bool counter_find_rates(Planner *planner, Error *error);
-void counter_forget(Counter *counter); // after the model's source has changed
+
 Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *stage_bytes);
 
 // torch/settings.c: the settings as a job for a PyTorch stack.

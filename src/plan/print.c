@@ -126,7 +126,7 @@ void plan_print(const json_t *plan, FILE *out) {
     const char *partition = json_string_at(plan, "partition");
     size_t i = 0;
     const json_t *item = NULL;
-    fprintf(out, "model    %s, %s parameters, %s of them trained, with %s\n",
+    fprintf(out, "model    %s, %s parameters, %s trained, with %s\n",
             json_string_at(plan, "model_type"), label_count(whole(plan, "parameters")).text,
             label_count(whole(plan, "trainable_parameters")).text, json_string_at(plan, "stack"));
     fprintf(out, "site     %s%s%s: %s rank%s on %s node%s\n", json_string_at(plan, "site"),
@@ -143,7 +143,8 @@ void plan_print(const json_t *plan, FILE *out) {
             fputs("\nScaling    weak: batch      step  eff.      total  strong: batch   step  eff. "
                   "     total\n",
                   out);
-        fprintf(out, "%6s nodes ", label_count(whole(item, "nodes")).text);
+        fprintf(out, "%6s node%s ", label_count(whole(item, "nodes")).text,
+                whole(item, "nodes") > 1 ? "s" : " ");
         print_scaled(json_object_get(item, "weak"), out);
         fputs("   ", out);
         print_scaled(json_object_get(item, "strong"), out);

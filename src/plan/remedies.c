@@ -3,6 +3,8 @@
 
 #include "base/json.h"
 
+#include <math.h>
+
 enum { MOST_REARRANGEMENTS = 3, MOST_DOUBLINGS = 10 };
 
 // The settings of `after` that differ.
@@ -38,13 +40,13 @@ static void add_remedy(json_t *remedies, json_t *settings, const char *caveat,
     text_free(&words);
 }
 
-// Fewer changes come first, then speed. The accumulation only follows from the rest.
+// A further change must gain a third of the time. The accumulation only follows from the rest.
 static double price(Arrangement given, const Estimate *estimate) {
     json_t *changed = changes(given, estimate->arrangement);
     json_object_del(changed, "gradient_accumulation_steps");
     double count = (double)json_object_size(changed);
     json_decref(changed);
-    return count * 1e9 + estimate->step_seconds;
+    return pow(1.5, count) * estimate->step_seconds;
 }
 
 static bool changes_same_keys(const json_t *remedies, json_t *changed) {
@@ -60,7 +62,9 @@ static bool changes_same_keys(const json_t *remedies, json_t *changed) {
     return false;
 }
 
-static void add_rearrangements(json_t *remedies, Planner *planner, const Estimates *found) {
+static void add_rearrangements(json_t *remedies, Planner *planner, const Estimates *searched) {
+    Estimates neighbours = search_neighbours(planner, searched);
+    const Estimates *found = &neighbours;
     double *prices = alloc_zeroed(found->count, sizeof *prices);
     for (int64_t i = 0; i < found->count; i++)
         prices[i] = price(planner->given, &found->items[i]);
@@ -69,7 +73,7 @@ static void add_rearrangements(json_t *remedies, Planner *planner, const Estimat
         int64_t cheapest = 0;
         for (int64_t i = 1; i < found->count; i++)
             cheapest = prices[i] < prices[cheapest] ? i : cheapest;
-        prices[cheapest] = 1e300;
+        prices[cheapest] = INFINITY;
         json_t *changed = changes(planner->given, found->items[cheapest].arrangement);
         Estimate estimate = changes_same_keys(remedies, changed)
                                 ? (Estimate){0}
@@ -79,6 +83,7 @@ static void add_rearrangements(json_t *remedies, Planner *planner, const Estimat
         json_decref(changed);
     }
     free(prices);
+    free(neighbours.items);
 }
 
 static void try_foreign(json_t *remedies, Planner *planner, const char *key, const char *value,
@@ -114,7 +119,7 @@ static void try_adapter(json_t *remedies, Planner *planner) {
     settings.dataset_name = NULL;
     settings.max_length = size_max(workload_worst(&planner->workload, 1).training.tokens, 2);
     Planner other;
-    if (planner_open(&other, &settings, &(Error){0})) {
+    if (planner_open_timed(&other, &settings, &(Error){0})) {
         Estimate estimate = planner_verify(&other, other.given, NULL);
         if (estimate.fits)
             add_remedy(remedies, json_pack("{s:b}", "use_peft", true),

@@ -4,7 +4,11 @@
 #include "plan/links.h"
 
 #include <inttypes.h>
+#include <math.h>
 
+enum {
+    EFFICIENT_TOKENS = 2048
+}; // a smaller micro-batch may gain from growing, even by recomputing
 // Beyond this a micro-batch only takes more memory, and a tensor group only waits.
 enum { AMPLE_TOKENS = 1 << 16, MOST_TENSOR_NODES = 4, MOST_EXPERT_RANKS = 64 };
 
@@ -13,6 +17,7 @@ typedef struct {
     SearchDepth depth;
     int64_t ranks, step_rows;
     Estimates found;
+    double fastest;
 } Search;
 
 static void add(Estimates *estimates, Estimate estimate) {
@@ -21,35 +26,37 @@ static void add(Estimates *estimates, Estimate estimate) {
     estimates->items[estimates->count++] = estimate;
 }
 
-static bool is_over(const Search *search) {
-    return search->depth == SEARCH_ANY && search->found.count > 0;
-}
-
-// Memory grows with the micro-batch, so the first that doesn't fit is the last to look at.
-static void try_batches(Search *search, Arrangement arrangement) {
+// Memory grows with the micro-batch, so the first that doesn't fit is the last to look at. Returns
+// the tokens of the largest that does.
+static int64_t try_batches(Search *search, Arrangement arrangement) {
     Planner *planner = search->planner;
     int64_t rows = search->step_rows / arrangement.layout.data;
-    int64_t most =
-        size_min(size_max(AMPLE_TOKENS * arrangement.layout.tensor / planner->workload.cap,
-                          planner->given.micro_batch),
-                 rows);
-    double fastest = 0;
-    for (int64_t batch = 1, last = 0; batch <= most && !is_over(search); batch++) {
+    int64_t length = workload_worst(&planner->workload, 1).training.tokens;
+    int64_t most = size_min(
+        size_max(AMPLE_TOKENS * arrangement.layout.tensor / length, planner->given.micro_batch),
+        rows);
+    double fastest = INFINITY;
+    int64_t last = 0;
+    for (int64_t batch = 1; batch <= most; batch++) {
         bool is_new = 2 * batch >= 3 * last || batch == planner->given.micro_batch ||
                       (batch & (batch - 1)) == 0;
         if (rows % batch != 0 || !is_new || rows / batch > 1 << 20)
             continue;
-        arrangement.micro_batch = last = batch;
+        arrangement.micro_batch = batch;
         arrangement.accumulation = rows / batch;
         Estimate estimate = planner_estimate(planner, arrangement);
         if (!estimate.fits)
-            return;
+            break;
         add(&search->found, estimate);
-        if (search->depth != SEARCH_ALL && fastest > 0 && estimate.step_seconds > fastest &&
-            batch >= planner->given.micro_batch)
-            return;
-        fastest = fastest == 0 || estimate.step_seconds < fastest ? estimate.step_seconds : fastest;
+        last = batch;
+        search->fastest = fmin(search->fastest, estimate.step_seconds);
+        bool is_hopeless =
+            batch * length >= EFFICIENT_TOKENS && estimate.step_seconds > 2 * search->fastest;
+        if (search->depth != SEARCH_ALL && (is_hopeless || estimate.step_seconds > 0.995 * fastest))
+            break;
+        fastest = estimate.step_seconds;
     }
+    return last * length;
 }
 
 static void try_layout(Search *search, Layout layout) {
@@ -63,13 +70,20 @@ static void try_layout(Search *search, Layout layout) {
         if (layout.data == 1 ? layout.zero_stage != given_zero
                              : layout.zero_stage == 0 && !planner->stack && given_zero != 0)
             continue;
-        if (planner->stack && !torch_allows(planner, layout))
+        // Under a pipeline, sharded weights would travel in each of its many micro-batches.
+        bool is_wasteful = search->depth != SEARCH_ALL && layout.zero_stage == 3 &&
+                           layout.data > 1 && layout.pipeline > 4 && !planner->stack;
+        if (is_wasteful || (planner->stack && !torch_allows(planner, layout)))
             continue;
-        int64_t before = search->found.count;
-        try_batches(search, (Arrangement){layout, .recomputes = true, .bf16 = planner->given.bf16});
-        if (search->found.count == before)
-            continue;
-        try_batches(search, (Arrangement){layout, .bf16 = planner->given.bf16});
+        Arrangement keeping = {layout, .bf16 = planner->given.bf16};
+        Arrangement recomputing = {layout, .recomputes = true, .bf16 = planner->given.bf16};
+        int64_t tokens = try_batches(search, keeping);
+        bool needs_room = tokens < EFFICIENT_TOKENS ||
+                          (layout.zero_stage >= 2 && layout.data > 1 && layout.pipeline == 1);
+        // If this stage doesn't fit, the lower ones don't.
+        if ((needs_room || search->depth == SEARCH_ALL) &&
+            try_batches(search, recomputing) + tokens == 0)
+            return;
     }
 }
 
@@ -89,16 +103,49 @@ static void sort(Estimates *estimates) {
 
 Estimates search_arrangements(Planner *planner, int64_t ranks, SearchDepth depth) {
     const ModelConfig *config = &planner->source.config;
-    Search search = {planner, depth, ranks / planner->context, arrangement_rows(planner->given)};
+    Search search = {planner, depth, ranks / planner->context, arrangement_rows(planner->given),
+                     .fastest = INFINITY};
     int64_t most_tensor = size_min(config->heads, MOST_TENSOR_NODES * planner->site.ranks_per_node);
     int64_t most_expert = size_min(size_max(config->experts.count, 1), MOST_EXPERT_RANKS);
     for (int tensor = 1; tensor <= most_tensor; tensor++)
         for (int pipeline = 1; search.ranks % tensor == 0 && pipeline <= config->layers; pipeline++)
-            for (int expert = 1; search.ranks / tensor % pipeline == 0 && expert <= most_expert &&
-                                 !is_over(&search);
+            for (int expert = 1; search.ranks / tensor % pipeline == 0 && expert <= most_expert;
                  expert++)
                 try_layout(&search, (Layout){0, tensor, pipeline, expert});
     sort(&search.found);
+    return search.found;
+}
+
+static void try_neighbour(Search *search, Arrangement arrangement) {
+    Planner *planner = search->planner;
+    Layout *layout = &arrangement.layout;
+    if (!layout_is_possible(layout, (int)search->ranks, &planner->source.config) ||
+        search->step_rows % (layout->data * arrangement.micro_batch) != 0 ||
+        (planner->stack && !torch_allows(planner, *layout)))
+        return;
+    arrangement.accumulation = search->step_rows / layout->data / arrangement.micro_batch;
+    Estimate estimate = planner_estimate(planner, arrangement);
+    if (estimate.fits)
+        add(&search->found, estimate);
+}
+
+Estimates search_neighbours(Planner *planner, const Estimates *found) {
+    Arrangement given = planner->given;
+    Search search = {planner, SEARCH_ALL, arrangement_ranks(given), arrangement_rows(given)};
+    for (int64_t i = 0; i < found->count; i++)
+        add(&search.found, found->items[i]);
+    Arrangement recomputing = given;
+    recomputing.recomputes = true;
+    try_neighbour(&search, recomputing);
+    for (int value = 1; value <= MOST_EXPERT_RANKS; value++) {
+        Arrangement changed[] = {given, given, given, given, given};
+        changed[0].micro_batch = size_min(value, given.micro_batch);
+        changed[1].layout.zero_stage = (int)size_min(value, 3);
+        changed[2].layout.tensor = changed[3].layout.pipeline = changed[4].layout.expert = value;
+        for (int i = 0; i < COUNT_OF(changed); i++)
+            if (i > 1 || value < (i == 0 ? given.micro_batch : 4))
+                try_neighbour(&search, changed[i]);
+    }
     return search.found;
 }
 

@@ -11,11 +11,13 @@ typedef struct {
 typedef enum {
     SEARCH_ALL,       // that fit
     SEARCH_PROMISING, // without those that are slower than a close relative
-    SEARCH_ANY,       // ends at the first that fits
+
 } SearchDepth;
 
 // The fastest first. The caller frees the items.
 Estimates search_arrangements(Planner *planner, int64_t ranks, SearchDepth depth);
+// Those found, and all that fit and differ from the given one in a single setting.
+Estimates search_neighbours(Planner *planner, const Estimates *found);
 // The fastest of each grid of ranks, verified; up to `most`.
 Estimates search_best(Planner *planner, const Estimates *found, int most);
 // Why it is as fast or as slow as it is. The caller frees it.

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { MOST_ROWS_MEASURED = 1 << 13 };
+enum { MOST_ROWS_MEASURED = 1 << 12 };
 
 static BatchShape full_rows(int64_t rows, int64_t length) {
     return (BatchShape){rows * length, rows, rows * (length - 1), length};
@@ -118,9 +118,7 @@ TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement,
                                    ? 1
                                    : arrangement.accumulation;
     int64_t step_rows = arrangement_rows(arrangement);
-    int64_t steps = workload->rows == workload->first_count
-                        ? size_divide_up(workload->rows, step_rows)
-                        : size_max(workload->first_count / step_rows, 1);
+    int64_t steps = size_max(workload->first_count / step_rows, 1);
     Span all = {0, size_min(steps * step_rows, workload->rows)};
     int64_t ranks = arrangement.layout.data;
     TypicalBatch sum = {0};

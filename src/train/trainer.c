@@ -16,13 +16,15 @@
 #include <stdio.h>
 
 static void create_feeds(Trainer *trainer) {
-    const Settings *settings = trainer->settings;
+    Settings *settings = trainer->settings;
     int64_t batch = settings->per_device_train_batch_size;
+    if (trainer->splits.held_out)
+        settings->per_device_eval_batch_size = rehearsal_eval_batch(settings, batch);
     feed_create(&trainer->training, trainer->splits.train, rehearsal_order(settings), batch, true);
     trainer->training.most_batches = settings->gradient_accumulation_steps;
     trainer->training.balance_weight = settings->router_aux_loss_coef;
     feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0},
-                rehearsal_eval_batch(settings, batch), false);
+                settings->per_device_eval_batch_size, false);
     trainer->schedule = schedule_create(settings, order_rows(trainer->training.order),
                                         trainer->mesh->grid.data.size);
 }

@@ -27,6 +27,7 @@ static const char *train(const char *model, const char *flags, Arrangement arran
                         divisible_model(model), flags, arrangement.flags, 12 / arrangement.data,
                         run),
                0, "");
+    expect_planned_memory(run, arrangement.ranks);
     return run;
 }
 

@@ -1,5 +1,10 @@
 #include "support/ranks.h"
 
+#include "base/console.h"
+#include "plan/planner.h"
+#include "train/metrics.h"
+#include "train/run_folder.h"
+
 #include "formats/safetensors.h"
 
 #include <math.h>
@@ -140,4 +145,23 @@ void expect_close_tensors(const char *folder, const char *other, const char *ste
     }
     tensor_files_close(&got);
     tensor_files_close(&wanted);
+}
+
+// In this process and without measuring the machine, which would take longer than the run.
+void expect_planned_memory(const char *run, int ranks) {
+    char *words[] = {path_join(run, SETTINGS_FILE), alloc_format("--ranks=%d", ranks)};
+    Settings settings;
+    Planner planner;
+    Error error;
+    json_t *lines = metrics_read(run, &error);
+    console_set_silent(true);
+    expect_ok(settings_parse(&settings, COUNT_OF(words), words, &error), &error);
+    expect_ok(planner_open(&planner, &settings, &error), &error);
+    assert_int_equal(planner_verify(&planner, planner.given, NULL).memory_bytes,
+                     number_at(json_array_get(lines, 0), "memory_bytes"));
+    planner_close(&planner);
+    settings_free(&settings);
+    json_decref(lines);
+    free(words[0]);
+    free(words[1]);
 }

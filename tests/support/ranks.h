@@ -20,6 +20,8 @@ const char *divisible_model(const char *name);
     "train " MODELS "/run.yaml --dataset_name " SAMPLES " --eval_dataset_name " SAMPLES            \
     " --from_scratch --max_steps 4 --max_length 70 --max_lost_labels 1 --model_name_or_path %s "
 
+// `firn plan` on a run's own settings gives the memory that its metrics state.
+void expect_planned_memory(const char *run, int ranks);
 // Compares all tensors of two results or checkpoints.
 void expect_close_tensors(const char *folder, const char *other, const char *stem,
                           double tolerance);

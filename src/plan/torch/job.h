@@ -87,6 +87,10 @@ typedef struct {
     bool fits;
 } TorchMemory;
 
+// The likely range of a measured over a predicted time.
+#define TORCH_SHORTEST 0.8
+#define TORCH_LONGEST 1.4
+
 StepTime torch_time(const TorchJob *job, const Site *site);
 TorchMemory torch_stage_memory(const TorchJob *job, const Site *site, int stage);
 TorchMemory torch_memory(const TorchJob *job, const Site *site); // of the fullest stage

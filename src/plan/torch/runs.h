@@ -37,6 +37,7 @@ typedef struct {
 } Prediction;
 
 Prediction run_predict(const TableRun *run);
+Prediction *runs_predict(const RunTable *table); // for each row; the caller frees them
 
 // Errors are medians of |predicted / measured - 1|, and NaN without results.
 typedef struct {

@@ -44,6 +44,13 @@ Prediction run_predict(const TableRun *run) {
     return best;
 }
 
+Prediction *runs_predict(const RunTable *table) {
+    Prediction *predictions = alloc_zeroed(table->count, sizeof *predictions);
+    for (int64_t i = 0; i < table->count; i++)
+        predictions[i] = run_predict(&table->runs[i]);
+    return predictions;
+}
+
 static bool is_timed(const TableRun *run) {
     return run->is_scored && run->outcome <= OUTCOME_FINISHED && run->tokens_per_second > 0;
 }

@@ -1,0 +1,119 @@
+#include "base/process.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+static const double grace_seconds = 10; // between SIGTERM and SIGKILL
+
+void process_sleep(double seconds) {
+    nanosleep(
+        &(struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)},
+        NULL);
+}
+
+char *process_own_path(void) {
+    char *path = realpath("/proc/self/exe", NULL);
+    return path ? path : alloc_string("firn");
+}
+
+static char **list_environment(const StringList *more) {
+    int64_t inherited = 0;
+    while (environ[inherited])
+        inherited++;
+    int64_t count = more ? more->count : 0;
+    char **entries = alloc_zeroed(count + inherited + 1, sizeof *entries);
+    for (int64_t i = 0; i < count; i++)
+        entries[i] = more->items[i];
+    for (int64_t i = 0; i < inherited; i++) {
+        bool is_replaced = false;
+        for (int64_t j = 0; more && j < more->count; j++)
+            is_replaced |= strncmp(environ[i], more->items[j], strcspn(environ[i], "=") + 1) == 0;
+        if (!is_replaced)
+            entries[count++] = environ[i];
+    }
+    return entries;
+}
+
+// A failure's errno goes to `report`, which a successful exec closes.
+static _Noreturn void become(char **words, char **environment, const int outputs[2], int report) {
+    setpgid(0, 0);
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    signal(SIGPIPE, SIG_DFL);
+    dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
+    dup2(outputs[0], STDOUT_FILENO);
+    dup2(outputs[1], STDERR_FILENO);
+    execvpe(words[0], words, environment);
+    _exit(write(report, &errno, sizeof errno) > 0 ? PROCESS_NOT_FOUND : 1);
+}
+
+static void await(pid_t process, double timeout, ProcessResult *result) {
+    int status = 0;
+    double deadline = clock_seconds() + timeout;
+    for (pid_t ended = 0; ended == 0 || (ended < 0 && errno == EINTR);
+         ended = waitpid(process, &status, timeout > 0 ? WNOHANG : 0)) {
+        if (timeout > 0)
+            process_sleep(0.005);
+        if (timeout > 0 && clock_seconds() > deadline) {
+            kill(-process, result->timed_out ? SIGKILL : SIGTERM);
+            result->timed_out = true;
+            deadline += grace_seconds;
+        }
+    }
+    if (result->timed_out)
+        kill(-process, SIGKILL); // what it has started
+    result->status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+static void read_back(int descriptor, Text *text) {
+    char block[1 << 14];
+    for (ssize_t size = 0; (size = pread(descriptor, block, sizeof block, text->length)) > 0;)
+        text_append(text, block, size);
+}
+
+bool process_run(ProcessRequest request, ProcessResult *result, Error *error) {
+    *result = (ProcessResult){PROCESS_NOT_FOUND};
+    char **words = alloc_zeroed(request.words->count + 1, sizeof *words);
+    char **environment = list_environment(request.environment);
+    memcpy(words, request.words->items, request.words->count * sizeof *words);
+    int outputs[2] = {request.log
+                          ? open(request.log, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)
+                          : memfd_create("out", MFD_CLOEXEC)};
+    outputs[1] =
+        request.log ? fcntl(outputs[0], F_DUPFD_CLOEXEC, 0) : memfd_create("err", MFD_CLOEXEC);
+    int report[2] = {-1, -1};
+    pid_t process =
+        outputs[0] >= 0 && outputs[1] >= 0 && pipe2(report, O_CLOEXEC) == 0 ? fork() : -1;
+    if (process == 0)
+        become(words, environment, outputs, report[1]);
+    int failure = process < 0 ? errno : 0;
+    close(report[1]);
+    if (process > 0 && read(report[0], &failure, sizeof failure) <= 0)
+        failure = 0;
+    if (process > 0)
+        await(process, request.timeout, result);
+    for (int i = 0; i < 2; i++) {
+        if (!request.log)
+            read_back(outputs[i], i ? &result->err : &result->out);
+        close(outputs[i]);
+    }
+    close(report[0]);
+    free(words);
+    free(environment);
+    return failure == 0 ||
+           fail_input(error, "cannot run %s: %s.", request.words->items[0], strerror(failure));
+}
+
+void process_result_free(ProcessResult *result) {
+    text_free(&result->out);
+    text_free(&result->err);
+}

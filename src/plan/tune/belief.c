@@ -1,0 +1,142 @@
+#include "plan/tune/belief.h"
+
+#include <math.h>
+
+// Deviations of the logarithm of measured over planned time: what all arrangements share, what
+// neighbours share, and what is each trial's own.
+static const double common_deviation = 1, local_deviation = 0.2, own_deviation = 0.04;
+// A trial that is this much slower than planned says little about its neighbours.
+static const double outlier = 0.5;
+
+static double doublings(double a, double b) {
+    return fabs(log2(a / b));
+}
+
+// From 1 for equal arrangements towards 0. The accumulation follows from the rest.
+static double likeness(Arrangement a, Arrangement b) {
+    double distance = doublings(a.layout.tensor, b.layout.tensor) / 3 +
+                      doublings(a.layout.pipeline, b.layout.pipeline) / 3 +
+                      doublings(a.layout.expert, b.layout.expert) / 3 +
+                      doublings((double)a.micro_batch, (double)b.micro_batch) / 4 +
+                      ((a.layout.pipeline > 1) != (b.layout.pipeline > 1)) / 3.0 +
+                      abs(a.layout.zero_stage - b.layout.zero_stage) / 2.0 +
+                      (a.recomputes != b.recomputes) / 2.0;
+    return exp(-distance);
+}
+
+static double covariance(Arrangement a, Arrangement b) {
+    return common_deviation * common_deviation + local_deviation * local_deviation * likeness(a, b);
+}
+
+typedef struct {
+    const Candidate **trials; // that succeeded
+    int64_t count;
+    double *factor;    // lower triangular, of their covariance
+    double *surprises; // the factor's inverse times their residuals
+} Posterior;
+
+// Solves factor * row = the covariances with the trials, and returns row . row.
+static double project(const Posterior *posterior, int64_t width, Arrangement arrangement,
+                      double *row) {
+    double explained = 0;
+    for (int64_t i = 0; i < posterior->count; i++) {
+        row[i] = covariance(arrangement, posterior->trials[i]->arrangement);
+        for (int64_t j = 0; j < i; j++)
+            row[i] -= posterior->factor[i * width + j] * row[j];
+        row[i] /= posterior->factor[i * width + i];
+        explained += row[i] * row[i];
+    }
+    return explained;
+}
+
+static double expected_residual(const Posterior *posterior, const double *row) {
+    double mean = 0;
+    for (int64_t i = 0; i < posterior->count; i++)
+        mean += row[i] * posterior->surprises[i];
+    return mean;
+}
+
+static void observe(Posterior *posterior, int64_t width, const Candidate *trial,
+                    double lowest_residual) {
+    double *row = posterior->factor + posterior->count * width;
+    double explained = project(posterior, width, trial->arrangement, row);
+    double residual = log(trial->measured / trial->planned);
+    double noise = own_deviation + fmax(residual - lowest_residual - outlier, 0);
+    row[posterior->count] =
+        sqrt(covariance(trial->arrangement, trial->arrangement) + noise * noise - explained);
+    posterior->surprises[posterior->count] =
+        (residual - expected_residual(posterior, row)) / row[posterior->count];
+    posterior->trials[posterior->count++] = trial;
+}
+
+// Memory is the usual cause, so a failure counts more against what needs at least as much.
+static double chance_of_success(const Candidate *candidates, int64_t count, Arrangement own) {
+    double chance = 1;
+    for (const Candidate *other = candidates; other < candidates + count; other++) {
+        if (!other->was_tried || other->measured > 0)
+            continue;
+        Arrangement failed = other->arrangement;
+        bool is_larger = own.micro_batch >= failed.micro_batch &&
+                         own.recomputes <= failed.recomputes &&
+                         own.layout.tensor * own.layout.pipeline <=
+                             failed.layout.tensor * failed.layout.pipeline &&
+                         own.layout.zero_stage <= failed.layout.zero_stage;
+        chance *=
+            1 - (is_larger ? 0.98 * pow(likeness(own, failed), 0.25) : 0.8 * likeness(own, failed));
+    }
+    return chance;
+}
+
+static double expected_gain(double gain, double deviation) {
+    double z = gain / deviation;
+    return gain * erfc(-z / M_SQRT2) / 2 + deviation * exp(-z * z / 2) / sqrt(2 * M_PI);
+}
+
+int64_t belief_best(const Candidate *candidates, int64_t count) {
+    int64_t best = -1;
+    for (int64_t i = 0; i < count; i++)
+        if (candidates[i].measured > 0 &&
+            (best < 0 || candidates[i].measured < candidates[best].measured))
+            best = i;
+    return best;
+}
+
+int64_t belief_choose(const Candidate *candidates, int64_t count) {
+    int64_t width = 1;
+    double lowest_residual = INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        width += candidates[i].measured > 0;
+        if (candidates[i].measured > 0)
+            lowest_residual =
+                fmin(lowest_residual, log(candidates[i].measured / candidates[i].planned));
+    }
+    Posterior posterior = {alloc_zeroed(width, sizeof(Candidate *)), 0,
+                           alloc_zeroed(width * width, sizeof(double)),
+                           alloc_zeroed(width, sizeof(double))};
+    for (int64_t i = 0; i < count; i++)
+        if (candidates[i].measured > 0)
+            observe(&posterior, width, &candidates[i], lowest_residual);
+    int64_t best = belief_best(candidates, count);
+    int64_t chosen = -1;
+    double *row = posterior.factor + posterior.count * width;
+    double highest = -1;
+    for (int64_t i = 0; i < count; i++) {
+        const Candidate *own = &candidates[i];
+        if (own->was_tried)
+            continue;
+        double variance = covariance(own->arrangement, own->arrangement) +
+                          own_deviation * own_deviation -
+                          project(&posterior, width, own->arrangement, row);
+        double worth = best < 0 ? 1 / own->planned
+                                : expected_gain(log(candidates[best].measured / own->planned) -
+                                                    expected_residual(&posterior, row),
+                                                sqrt(variance));
+        worth = fmax(worth, 0) * chance_of_success(candidates, count, own->arrangement);
+        chosen = worth > highest ? i : chosen;
+        highest = fmax(worth, highest);
+    }
+    free(posterior.trials);
+    free(posterior.factor);
+    free(posterior.surprises);
+    return chosen;
+}

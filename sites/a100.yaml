@@ -10,3 +10,5 @@ host_watts: 1500
 write_rate: 2
 startup: 5m
 unconfirmed: [time_limit, host_watts, write_rate, startup]
+
+sbatch: ["--gpus-per-node={ranks}"]

@@ -17,3 +17,17 @@ partitions:
   standard-g: {time_limit: 48h, most_nodes: 1024, most_jobs: 210}
   small-g: {time_limit: 72h, most_nodes: 4, most_jobs: 210, shares_nodes: true}
   dev-g: {time_limit: 3h, most_nodes: 32, most_jobs: 2, shares_nodes: true}
+
+sbatch: ["--gpus-per-node={ranks}", "--mem-per-gpu=60G"]
+mpi: default # Cray's
+# Each rank on the cores next to its GCD.
+cpu_bind: mask_cpu:0xfe000000000000,0xfe00000000000000,0xfe0000,0xfe000000,0xfe,0xfe00,0xfe00000000,0xfe0000000000
+scratch: /scratch/{account} # the home quota is too small for models
+environment:
+  - NCCL_SOCKET_IFNAME=hsn0,hsn1,hsn2,hsn3
+  - NCCL_NET_GDR_LEVEL=PHB # if the first collective hangs, try without
+  - PYTORCH_HIP_ALLOC_CONF=expandable_segments:True
+  - PYTORCH_ALLOC_CONF=expandable_segments:True
+setup: # add the modules that firn or your command was built with
+  - export MIOPEN_USER_DB_PATH="/tmp/$USER-miopen-$SLURM_JOB_ID"
+  - export MIOPEN_CUSTOM_CACHE_DIR="$MIOPEN_USER_DB_PATH"

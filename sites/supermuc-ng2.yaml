@@ -19,3 +19,11 @@ partitions:
   general: {time_limit: 24h, most_nodes: 96} # the time limit is a guess
   test: {time_limit: 1h, most_nodes: 4}
   preempt: {time_limit: 24h, most_nodes: 40}
+
+sbatch: [--export=NONE, --get-user-env]
+srun: [--export=ALL]
+environment:
+  - ZE_FLAT_DEVICE_HIERARCHY=FLAT
+  - ZE_ENABLE_PCI_ID_DEVICE_ORDER=1
+setup: # add the modules that firn or your command was built with
+  - module load slurm_setup

@@ -243,3 +243,20 @@ bool path_remove(const char *path, Error *error) {
     return fail_runtime(error, "%s: cannot remove it: %s. Check its permissions.", path,
                         strerror(errno));
 }
+
+char *path_absolute(const char *path) {
+    char *resolved = realpath(*path ? path : ".", NULL);
+    if (resolved || !*path || strcmp(path, "/") == 0)
+        return resolved ? resolved : alloc_string("/");
+    const char *slash = strrchr(path, '/');
+    const char *name = slash ? slash + 1 : path;
+    char *parent = slash == path ? alloc_string("/")
+                                 : alloc_format("%.*s", slash ? (int)(slash - path) : 0, path);
+    char *above = path_absolute(parent);
+    resolved = !*name || strcmp(name, ".") == 0
+                   ? alloc_string(above)
+                   : alloc_format("%s/%s", strcmp(above, "/") == 0 ? "" : above, name);
+    free(parent);
+    free(above);
+    return resolved;
+}

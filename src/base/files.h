@@ -5,6 +5,8 @@
 #include "base/strings.h"
 
 char *path_join(const char *folder, const char *name); // the caller frees it
+// With links resolved as far as it exists. The caller frees it.
+char *path_absolute(const char *path);
 bool path_is_file(const char *path);
 bool path_is_folder(const char *path);
 bool folder_has_file(const char *folder, const char *name);

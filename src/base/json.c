@@ -134,3 +134,15 @@ json_t *json_lines_read(const char *path, Error *error) {
     text_free(&text);
     return lines;
 }
+
+json_t *json_from_string(const char *string) {
+    return string ? json_from_bytes(string, (int64_t)strlen(string)) : json_null();
+}
+
+double json_number_at(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+int64_t json_integer_at(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}

@@ -23,5 +23,9 @@ char *json_line(const json_t *value);
 json_t *json_finite(double number);
 // A string from any bytes: invalid UTF-8 becomes U+FFFD.
 json_t *json_from_bytes(const char *bytes, int64_t length);
+json_t *json_from_string(const char *string); // the same; null for NULL
+// 0 unless `key` holds such a number.
+double json_number_at(const json_t *object, const char *key);
+int64_t json_integer_at(const json_t *object, const char *key);
 // NULL unless `key` holds a string.
 const char *json_string_at(const json_t *object, const char *key);

@@ -26,7 +26,8 @@ char *process_own_path(void) {
     return path ? path : alloc_string("firn");
 }
 
-static char **list_environment(const StringList *more) {
+static char **list_environment(const ProcessRequest *request) {
+    const StringList *more = request->environment;
     int64_t inherited = 0;
     while (environ[inherited])
         inherited++;
@@ -35,7 +36,7 @@ static char **list_environment(const StringList *more) {
     for (int64_t i = 0; i < count; i++)
         entries[i] = more->items[i];
     for (int64_t i = 0; i < inherited; i++) {
-        bool is_replaced = false;
+        bool is_replaced = request->drops && request->drops(environ[i]);
         for (int64_t j = 0; more && j < more->count; j++)
             is_replaced |= strncmp(environ[i], more->items[j], strcspn(environ[i], "=") + 1) == 0;
         if (!is_replaced)
@@ -45,8 +46,10 @@ static char **list_environment(const StringList *more) {
 }
 
 // A failure's errno goes to `report`, which a successful exec closes.
-static _Noreturn void become(char **words, char **environment, const int outputs[2], int report) {
-    setpgid(0, 0);
+static _Noreturn void become(char **words, char **environment, const int outputs[2], bool is_apart,
+                             int report) {
+    if (is_apart) // so that a time-out reaches all that it starts
+        setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     signal(SIGPIPE, SIG_DFL);
     dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
@@ -56,14 +59,18 @@ static _Noreturn void become(char **words, char **environment, const int outputs
     _exit(write(report, &errno, sizeof errno) > 0 ? PROCESS_NOT_FOUND : 1);
 }
 
-static void await(pid_t process, double timeout, ProcessResult *result) {
+static void await(pid_t process, const ProcessRequest *request, ProcessResult *result) {
     int status = 0;
-    double deadline = clock_seconds() + timeout;
+    bool polls = request->timeout > 0 || request->next_signal;
+    double deadline = clock_seconds() + request->timeout;
     for (pid_t ended = 0; ended == 0 || (ended < 0 && errno == EINTR);
-         ended = waitpid(process, &status, timeout > 0 ? WNOHANG : 0)) {
-        if (timeout > 0)
-            process_sleep(0.005);
-        if (timeout > 0 && clock_seconds() > deadline) {
+         ended = waitpid(process, &status, polls ? WNOHANG : 0)) {
+        if (polls)
+            process_sleep(request->next_signal ? 0.05 : 0.005);
+        int number = request->next_signal ? request->next_signal() : 0;
+        if (number)
+            kill(process, number);
+        if (request->timeout > 0 && clock_seconds() > deadline) {
             kill(-process, result->timed_out ? SIGKILL : SIGTERM);
             result->timed_out = true;
             deadline += grace_seconds;
@@ -80,29 +87,34 @@ static void read_back(int descriptor, Text *text) {
         text_append(text, block, size);
 }
 
+static void open_outputs(const ProcessRequest *request, int outputs[2]) {
+    for (int i = 0; i < 2; i++)
+        outputs[i] = request->shares_outputs ? fcntl(STDOUT_FILENO + i, F_DUPFD_CLOEXEC, 0)
+                     : !request->log         ? memfd_create("output", MFD_CLOEXEC)
+                     : i == 0 ? open(request->log, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)
+                              : fcntl(outputs[0], F_DUPFD_CLOEXEC, 0);
+}
+
 bool process_run(ProcessRequest request, ProcessResult *result, Error *error) {
     *result = (ProcessResult){PROCESS_NOT_FOUND};
     char **words = alloc_zeroed(request.words->count + 1, sizeof *words);
-    char **environment = list_environment(request.environment);
+    char **environment = list_environment(&request);
     memcpy(words, request.words->items, request.words->count * sizeof *words);
-    int outputs[2] = {request.log
-                          ? open(request.log, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)
-                          : memfd_create("out", MFD_CLOEXEC)};
-    outputs[1] =
-        request.log ? fcntl(outputs[0], F_DUPFD_CLOEXEC, 0) : memfd_create("err", MFD_CLOEXEC);
+    int outputs[2];
+    open_outputs(&request, outputs);
     int report[2] = {-1, -1};
     pid_t process =
         outputs[0] >= 0 && outputs[1] >= 0 && pipe2(report, O_CLOEXEC) == 0 ? fork() : -1;
     if (process == 0)
-        become(words, environment, outputs, report[1]);
+        become(words, environment, outputs, request.timeout > 0, report[1]);
     int failure = process < 0 ? errno : 0;
     close(report[1]);
     if (process > 0 && read(report[0], &failure, sizeof failure) <= 0)
         failure = 0;
     if (process > 0)
-        await(process, request.timeout, result);
+        await(process, &request, result);
     for (int i = 0; i < 2; i++) {
-        if (!request.log)
+        if (!request.log && !request.shares_outputs)
             read_back(outputs[i], i ? &result->err : &result->out);
         close(outputs[i]);
     }

@@ -10,6 +10,11 @@ typedef struct {
     const StringList *environment; // more NAME=VALUE entries; may be NULL
     const char *log;               // a file for both outputs; NULL keeps them in the result
     double timeout;                // seconds; 0 for none
+    bool shares_outputs;           // with this process, instead
+    // Optional: which inherited NAME=VALUE entries to leave out.
+    bool (*drops)(const char *entry);
+    // Optional: asked many times a second for a signal to send it, or 0.
+    int (*next_signal)(void);
 } ProcessRequest;
 
 typedef struct {

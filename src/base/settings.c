@@ -27,6 +27,7 @@ void settings_free(Settings *settings) {
     for (const Setting *setting = settings_table; setting->name; setting++)
         setting_release(setting, settings);
     string_list_free(&settings->command);
+    string_list_free(&settings->inputs);
     json_decref(settings->given);
     *settings = (Settings){0};
 }
@@ -84,8 +85,7 @@ static bool apply_foreign(Settings *settings, const ForeignKey *key, const Entry
     if (!key->harmless && !settings_given(settings, key->name) && !settings->for_pytorch)
         console_notice("%s has no effect in firn", key->name);
     const char *value = entry->values.count == 1 && !entry->null ? entry->values.items[0] : NULL;
-    json_object_set_new(settings->given, key->name,
-                        value ? json_from_bytes(value, (int64_t)strlen(value)) : json_null());
+    json_object_set_new(settings->given, key->name, value ? json_from_string(value) : json_null());
     return true;
 }
 
@@ -242,7 +242,8 @@ static void read_flag(int count, char *const *arguments, int *next, Entry *entry
     bool several = !setting || setting->kind == SETTING_LIST;
     while (*next < count && !is_flag(arguments[*next]) && (several || entry->values.count == 0)) {
         const char *value = arguments[*next];
-        if (truth ? !setting_is_truth_word(value) && (is_run_file(value) || path_is_file(value))
+        if (truth ? !setting_is_truth_word(value) &&
+                        (is_run_file(value) || path_is_file(value) || path_is_folder(value))
                   : several && is_run_file(value))
             break;
         string_list_add(&entry->values, value);
@@ -271,6 +272,8 @@ static bool parse(Settings *settings, int count, char *const *arguments, Error *
     for (int next = 0; ok && next < count;) {
         if (is_flag(arguments[next]))
             read_flag(count, arguments, &next, &flags[flag_count++]);
+        else if (settings->takes_inputs && (!is_run_file(arguments[next]) || run_file))
+            string_list_add(&settings->inputs, arguments[next++]);
         else if (run_file || arguments[next][0] == '-')
             ok = fail_input(error,
                             "\"%s\" belongs to no flag. Write --key value, and quote a value "
@@ -300,8 +303,14 @@ bool settings_parse_for_stack(Settings *settings, int count, char *const *argume
     settings_defaults(settings);
     settings->for_pytorch = true;
     bool ok = parse(settings, count, arguments, error);
-    if (!ok || !settings_use_firn(settings))
+    if (!ok || !settings_use_firn(settings) || settings->command.count > 0)
         return ok;
     settings_free(settings);
     return settings_parse(settings, count, arguments, error);
+}
+
+bool settings_parse_inputs(Settings *settings, int count, char *const *arguments, Error *error) {
+    settings_defaults(settings);
+    settings->for_pytorch = settings->takes_inputs = true;
+    return parse(settings, count, arguments, error);
 }

@@ -13,6 +13,13 @@ typedef enum {
     COMMAND_SELFTEST = 1 << 4,
     COMMAND_PLAN = 1 << 5,
     COMMAND_TUNE = 1 << 6,
+    COMMAND_SUBMIT = 1 << 7,
+    COMMAND_CHAIN = 1 << 8, // status, cancel, job
+    COMMAND_DOCTOR = 1 << 9,
+    COMMAND_REPORT = 1 << 10,
+    COMMAND_SYNTH = 1 << 11,
+    COMMAND_MERGE = 1 << 12,
+    COMMAND_EXPORT = 1 << 13,
 } CommandId;
 
 typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
@@ -21,7 +28,7 @@ typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
 typedef struct {
     char *model_name_or_path, *model_revision, *adapter_name_or_path, *chat_template_path;
     char *eos_token, *chat_template_date;
-    bool from_scratch;
+    bool from_scratch, load_in_4bit;
 
     char *dataset_name, *eval_dataset_name, *dataset_text_field, *sample_by, *cache_dir;
     StringList dataset_columns; // entries of the form messages=dialogue
@@ -34,7 +41,8 @@ typedef struct {
     int64_t show_samples;
 
     char *objective;
-    double router_aux_loss_coef;
+    double router_aux_loss_coef, beta, distill_alpha;
+    char *teacher_model_name_or_path;
 
     bool use_peft, use_rslora;
     int64_t lora_r;
@@ -66,6 +74,13 @@ typedef struct {
     int64_t nodes, ranks; // 0 for as many as the layout needs
     double time_limit;    // seconds; 0 is the partition's
 
+    char *account, *warning_signal;
+    int64_t jobs;
+    bool dry_run;
+
+    char *job_id, *rules;
+    bool follow, cancel_late;
+
     int64_t virtual_pipeline, context_parallel;
     bool fp8;
     Switch sequence_parallel;
@@ -76,6 +91,13 @@ typedef struct {
     double trial_timeout; // seconds
     bool is_trial;
 
+    char *roles, *base_url, *api_key_env;
+    int64_t concurrency, max_retries, shards, shard;
+    double request_timeout; // seconds
+
+    char *quant, *compare_to;
+    int64_t card_memory, context_length;
+
     char *prompt, *system_prompt;
     int64_t max_new_tokens, top_k;
     double temperature, top_p;
@@ -84,9 +106,11 @@ typedef struct {
     bool json;
 
     StringList command; // the words after --
+    StringList inputs;  // logs and run folders
     // The names that the file or a flag set, as keys. A foreign key has its value's text.
     json_t *given;
     bool for_pytorch; // whether keys that firn doesn't support pass
+    bool takes_inputs;
 } Settings;
 
 void settings_defaults(Settings *settings);
@@ -94,6 +118,8 @@ void settings_defaults(Settings *settings);
 bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error);
 // The same, but a run file for a PyTorch stack may hold whatever that stack takes.
 bool settings_parse_for_stack(Settings *settings, int count, char *const *arguments, Error *error);
+// The same, and words that are neither flags nor a run file are inputs.
+bool settings_parse_inputs(Settings *settings, int count, char *const *arguments, Error *error);
 // Sets one key from its text, as a flag would.
 bool settings_set(Settings *settings, const char *key, const char *value, Error *error);
 bool settings_given(const Settings *settings, const char *key);

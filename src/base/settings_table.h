@@ -55,6 +55,8 @@ void setting_release(const Setting *setting, void *record);
 // Assigns the members of an object from yaml_parse, except those named in `others`.
 bool setting_assign_all(const Setting *table, void *record, json_t *object, const char *others,
                         Error *error);
+// As a setting's: 90, 1h30m or 38:00:00.
+bool setting_parse_duration(const char *text, double *seconds);
 // Whether `word` is among the space-separated `words`, in any letter case.
 bool setting_word_in(const char *word, const char *words);
 bool setting_is_truth_word(const char *word);

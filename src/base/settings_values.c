@@ -91,18 +91,22 @@ static bool parse_units(const char *text, const Unit *units, double *total) {
     return true;
 }
 
-static bool assign_amount(const Setting *setting, void *field, const char *text, Error *error) {
+bool setting_parse_duration(const char *text, double *seconds) {
     static const Unit times[] = {{"s sec second seconds", 1},
                                  {"m min minute minutes", 60},
                                  {"h hour hours", 3600},
                                  {"d day days", 86400},
                                  {0}};
+    return (parse_units(text, times, seconds) || parse_clock(text, seconds)) && *seconds <= 1e12;
+}
+
+static bool assign_amount(const Setting *setting, void *field, const char *text, Error *error) {
     static const Unit sizes[] = {
         {"B", 1},    {"K KiB", 0x1p10}, {"M MiB", 0x1p20}, {"G GiB", 0x1p30}, {"T TiB", 0x1p40},
         {"kB", 1e3}, {"MB", 1e6},       {"GB", 1e9},       {"TB", 1e12},      {0}};
     double amount = 0;
     if (setting->kind == SETTING_DURATION) {
-        if (!(parse_units(text, times, &amount) || parse_clock(text, &amount)) || amount > 1e12)
+        if (!setting_parse_duration(text, &amount))
             return fail_input(error, "\"%s\" is not a time. Write 90s, 45m, 1h30m or 38:00:00.",
                               text);
         *(double *)field = amount;
@@ -255,10 +259,6 @@ bool setting_assign_all(const Setting *table, void *record, json_t *object, cons
     return true;
 }
 
-static json_t *string_json(const char *string) {
-    return string ? json_from_bytes(string, (int64_t)strlen(string)) : json_null();
-}
-
 static json_t *setting_json(const Setting *setting, const void *field) {
     switch (setting->kind) {
     case SETTING_BOOL:
@@ -274,14 +274,14 @@ static json_t *setting_json(const Setting *setting, const void *field) {
     case SETTING_DURATION:
         return json_real(*(const double *)field);
     case SETTING_STRING:
-        return string_json(*(char *const *)field);
+        return json_from_string(*(char *const *)field);
     default:
         break;
     }
     const StringList *list = field;
     json_t *array = json_array();
     for (int64_t i = 0; i < list->count; i++)
-        json_array_append_new(array, string_json(list->items[i]));
+        json_array_append_new(array, json_from_string(list->items[i]));
     return array;
 }
 

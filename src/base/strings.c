@@ -114,3 +114,14 @@ int64_t string_distance(const char *a, const char *b) {
     }
     return cost[rows][cols];
 }
+
+void string_list_printf(StringList *list, const char *format, ...) {
+    char *string = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&string, format, arguments);
+    va_end(arguments);
+    INVARIANT(length >= 0);
+    string_list_add(list, string);
+    free(string);
+}

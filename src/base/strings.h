@@ -23,6 +23,7 @@ typedef struct {
 } StringList;
 
 void string_list_add(StringList *list, const char *string); // copies
+void string_list_printf(StringList *list, const char *format, ...) PRINTF_LIKE(2);
 bool string_list_has(const StringList *list, const char *string);
 void string_list_sort(StringList *list);
 void string_list_join(const StringList *list, const char *separator, Text *out);

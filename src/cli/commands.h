@@ -4,13 +4,12 @@
 #include "base/settings.h"
 #include "mesh/mesh.h"
 
-bool command_train(Settings *settings, Mesh *mesh, Error *error);
-bool command_data(Settings *settings, Mesh *mesh, Error *error);
-bool command_plan(Settings *settings, Mesh *mesh, Error *error);
-bool command_tune(Settings *settings, Mesh *mesh, Error *error);
-bool command_eval(Settings *settings, Mesh *mesh, Error *error);
-bool command_generate(Settings *settings, Mesh *mesh, Error *error);
-bool command_selftest(Settings *settings, Mesh *mesh, Error *error);
+typedef bool CommandFunction(Settings *settings, Mesh *mesh, Error *error);
+
+CommandFunction command_train, command_data, command_eval, command_generate, command_selftest;
+CommandFunction command_plan, command_tune;
+CommandFunction command_submit, command_status, command_cancel, command_job;
+CommandFunction command_doctor, command_report;
 
 // Prints one line of JSON on stdout and releases the value.
 void command_print_json(json_t *result);

@@ -15,7 +15,7 @@
 typedef struct {
     const char *name;
     CommandId id;
-    bool (*run)(Settings *settings, Mesh *mesh, Error *error);
+    CommandFunction *run;
     const char *summary, *example;
 } Command;
 
@@ -32,12 +32,25 @@ static const Command commands[] = {
     {"tune", COMMAND_TUNE, command_tune,
      "Find the fastest layout by short real runs, of firn or of a command after --.",
      "run.yaml --ranks 8"},
+    {"submit", COMMAND_SUBMIT, command_submit,
+     "Check a run and queue it as a chain of Slurm jobs; also a command after --.",
+     "run.yaml --site lumi-g --account project_123"},
+    {"status", COMMAND_CHAIN, command_status, "Show a run's jobs, step, loss and ETA.",
+     "runs/first"},
+    {"cancel", COMMAND_CHAIN, command_cancel, "End a run's whole chain.", "runs/first"},
+    {"doctor", COMMAND_DOCTOR, command_doctor,
+     "Explain a job's failure from its logs or its folder, or check a job script.",
+     "slurm-123.out"},
+    {"report", COMMAND_REPORT, command_report, "Write one HTML page about one or several runs.",
+     "runs/first runs/second --output report.html"},
     {"eval", COMMAND_EVAL, command_eval, "Measure loss and perplexity on a data set.",
      "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
     {"generate", COMMAND_GENERATE, command_generate, "Answer or continue a prompt.",
      "--model_name_or_path runs/first --prompt 'What is firn?'"},
     {"selftest", COMMAND_SELFTEST, command_selftest,
      "Check every operation on a device, and time it.", "--device cuda"},
+    {"job", COMMAND_CHAIN, command_job, "What a chain's script runs; not for use by hand.",
+     "runs/first -- srun COMMAND"},
 };
 
 void command_print_json(json_t *result) {
@@ -102,10 +115,15 @@ static void explain_model(const Command *command, const Settings *settings) {
 
 static bool read_settings(const Command *command, Settings *settings, int count, char **arguments,
                           Error *error) {
-    bool plans = command->id & (COMMAND_PLAN | COMMAND_TUNE);
-    return (plans ? settings_parse_for_stack : settings_parse)(settings, count, arguments, error) &&
-           (settings->command.count == 0 || command->id == COMMAND_TUNE ||
-            fail_input(error, "%s takes no command after --. Remove it.", command->name));
+    bool takes_command =
+        (command->id & (COMMAND_TUNE | COMMAND_SUBMIT)) || command->run == command_job;
+    bool ok = command->id & (COMMAND_PLAN | COMMAND_TUNE | COMMAND_SUBMIT)
+                  ? settings_parse_for_stack(settings, count, arguments, error)
+              : command->id & (COMMAND_CHAIN | COMMAND_DOCTOR | COMMAND_REPORT)
+                  ? settings_parse_inputs(settings, count, arguments, error)
+                  : settings_parse(settings, count, arguments, error);
+    return ok && (settings->command.count == 0 || takes_command ||
+                  fail_input(error, "%s takes no command after --. Remove it.", command->name));
 }
 
 static int run_command(const Command *command, int count, char **arguments) {

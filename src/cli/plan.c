@@ -59,8 +59,8 @@ static bool calibrate(Settings *settings, Error *error) {
     else if (scales)
         printf("Computing took %.2f times as long as planned, and messages %.2f times. Plan with "
                "--site %s\n",
-               json_number_value(json_object_get(scales, "compute_scale")),
-               json_number_value(json_object_get(scales, "link_scale")), settings->output);
+               json_number_at(scales, "compute_scale"), json_number_at(scales, "link_scale"),
+               settings->output);
     json_decref(scales);
     return scales != NULL;
 }

@@ -13,8 +13,8 @@ bool command_train(Settings *settings, Mesh *mesh, Error *error) {
     }
     if (ok && mesh_leads(mesh) && !settings->is_trial)
         printf("Trained %lld steps to a loss of %.4f. The result is in %s\n",
-               json_integer_value(json_object_get(result, "steps")),
-               json_number_value(json_object_get(result, "loss")), settings->output_dir);
+               json_integer_value(json_object_get(result, "steps")), json_number_at(result, "loss"),
+               settings->output_dir);
     json_decref(result);
     return ok;
 }

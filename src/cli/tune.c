@@ -29,8 +29,7 @@ bool command_tune(Settings *settings, Mesh *mesh, Error *error) {
     else if (best)
         printf("The best of %zu trials is %s, at %.4g s a step. Its run file is %s\n",
                json_array_size(json_object_get(result, "trials")), json_string_at(best, "summary"),
-               json_number_value(json_object_get(best, "step_seconds")),
-               json_string_at(result, "output"));
+               json_number_at(best, "step_seconds"), json_string_at(result, "output"));
     else if (result)
         tune_print_replay(result, stdout);
     json_decref(result);

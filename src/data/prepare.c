@@ -156,8 +156,7 @@ static json_t *summarise(const Preparation *preparation) {
     const char *first = preparation->first_skipped.message;
     return json_pack("{s:o, s:o, s:I, s:I, s:o}", "shapes", shapes, "ignored_columns", ignored,
                      "unwritten_chats", (json_int_t)total.unwritten_chats, "skipped",
-                     (json_int_t)preparation->skipped, "first_skipped",
-                     json_from_bytes(first, (int64_t)strlen(first)));
+                     (json_int_t)preparation->skipped, "first_skipped", json_from_string(first));
 }
 
 json_t *prepare_files(const StringList *paths, int64_t total_bytes, const Recipe *recipe,

@@ -148,7 +148,7 @@ void survey_print(const json_t *survey, FILE *out) {
                 (double)size_max(count_at(survey, "tokens"), 1),
             count_at(survey, "batch_size"));
     fprintf(out, "packing     %s rows, %.1f%% full\n", label_at(survey, "packed_rows").text,
-            100 * json_number_value(json_object_get(survey, "packing_efficiency")));
+            100 * json_number_at(survey, "packing_efficiency"));
 }
 
 // Data must not steer the terminal.

@@ -76,9 +76,9 @@ json_t *selftest_run(const Settings *settings, Error *error) {
         json_array_append_new(operations, operation);
     }
     const char *description = device_description(device);
-    json_t *result = json_pack("{s:o, s:i, s:i, s:o}", "device",
-                               json_from_bytes(description, (int64_t)strlen(description)), "passed",
-                               passed, "failed", OP_KINDS - passed, "operations", operations);
+    json_t *result =
+        json_pack("{s:o, s:i, s:i, s:o}", "device", json_from_string(description), "passed", passed,
+                  "failed", OP_KINDS - passed, "operations", operations);
     device_close(device);
     return result;
 }

@@ -34,7 +34,7 @@ static void add_note(json_t *notes, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    json_array_append_new(notes, json_from_bytes(text, (int64_t)strlen(text)));
+    json_array_append_new(notes, json_from_string(text));
 }
 
 static void note_limits(json_t *notes, const Planner *planner, const Estimate *estimate,
@@ -65,8 +65,8 @@ static void note_limits(json_t *notes, const Planner *planner, const Estimate *e
 
 static void note_lengths(json_t *notes, const Planner *planner, const json_t *half_length) {
     const Workload *workload = &planner->workload;
-    double speedup = json_number_value(json_object_get(half_length, "speedup"));
-    double cut = json_number_value(json_object_get(half_length, "truncated_share"));
+    double speedup = json_number_at(half_length, "speedup");
+    double cut = json_number_at(half_length, "truncated_share");
     if (!workload->training)
         add_note(notes,
                  "Without dataset_name, every row counts as %" PRId64

@@ -50,8 +50,7 @@ static bool read_trainer_state(const char *folder, double *seconds, Error *error
                                          : json_folder_read(folder, "trainer_state.json", error);
     json_t *history = json_object_get(state, "log_history");
     json_t *last = json_array_get(history, json_array_size(history) - 1);
-    *seconds = json_number_value(json_object_get(last, "train_runtime")) /
-               json_number_value(json_object_get(state, "global_step"));
+    *seconds = json_number_at(last, "train_runtime") / json_number_at(state, "global_step");
     json_decref(state);
     return state != NULL;
 }

@@ -184,8 +184,7 @@ Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *st
     return estimate;
 }
 
-// As a rank would choose them on such a node.
-static int64_t count_threads(const Planner *planner) {
+int64_t counter_threads(const Planner *planner) {
     const Settings *settings = planner->settings;
     if (settings->threads > 0 || getenv("OMP_NUM_THREADS"))
         return settings_threads(settings);
@@ -198,7 +197,7 @@ bool counter_open(Planner *planner, Error *error) {
     Counter *counter = planner->counter = alloc_zeroed(1, sizeof *counter);
     Settings chosen = *planner->settings;
     Mesh alone = mesh_alone();
-    chosen.threads = count_threads(planner);
+    chosen.threads = counter_threads(planner);
     counter->planner = planner;
     counter->device = planner->site.backend ? device_imagine_gpu(planner->site.memory)
                                             : setup_device(&alone, &chosen, error);
@@ -221,7 +220,7 @@ bool counter_find_rates(Planner *planner, Error *error) {
     Counter *counter = planner->counter;
     Site *site = &planner->site;
     Settings chosen = *planner->settings;
-    chosen.threads = count_threads(planner);
+    chosen.threads = counter_threads(planner);
     counter->rates = rates_of_site(site, planner->given.bf16);
     if (site->backend)
         return true;

@@ -8,10 +8,6 @@
 
 enum { LISTED_LAYOUTS = 5 };
 
-static json_t *string_or_null(const char *text) {
-    return text ? json_from_bytes(text, (int64_t)strlen(text)) : json_null();
-}
-
 static json_t *describe_layout(const Planner *planner, const Estimate *estimate) {
     Campaign campaign = campaign_plan(planner, estimate);
     json_t *layout = arrangement_to_json(estimate->arrangement);
@@ -70,14 +66,15 @@ json_t *plan_create(Planner *planner) {
     int64_t *stage_bytes = alloc_zeroed(planner->given.layout.pipeline, sizeof *stage_bytes);
     Estimate estimate = planner_verify(planner, planner->given, stage_bytes);
     Campaign campaign = campaign_plan(planner, &estimate);
-    json_t *plan = json_pack(
-        "{s:s, s:I, s:I, s:s, s:o, s:s, s:o, s:I, s:I, s:o}", "model_type",
-        planner->source.config.model_type, "parameters", (json_int_t)planner->parameters,
-        "trainable_parameters", (json_int_t)planner->trainable, "stack",
-        planner->stack ? planner->stack->name : "firn", "site", string_or_null(planner->site.name),
-        "device", planner->site.device, "partition", string_or_null(planner->partition.name),
-        "nodes", (json_int_t)planner_nodes(planner, planner->ranks), "ranks",
-        (json_int_t)planner->ranks, "layout", describe_layout(planner, &estimate));
+    json_t *plan =
+        json_pack("{s:s, s:I, s:I, s:s, s:o, s:s, s:o, s:I, s:I, s:o}", "model_type",
+                  planner->source.config.model_type, "parameters", (json_int_t)planner->parameters,
+                  "trainable_parameters", (json_int_t)planner->trainable, "stack",
+                  planner->stack ? planner->stack->name : "firn", "site",
+                  json_from_string(planner->site.name), "device", planner->site.device, "partition",
+                  json_from_string(planner->partition.name), "nodes",
+                  (json_int_t)planner_nodes(planner, planner->ranks), "ranks",
+                  (json_int_t)planner->ranks, "layout", describe_layout(planner, &estimate));
     add_memory(plan, &estimate, stage_bytes);
     add_time(plan, planner, &estimate, &campaign);
     Estimates found = search_arrangements(planner, planner->ranks, SEARCH_PROMISING);
@@ -118,6 +115,7 @@ bool plan_write(Planner *planner, const json_t *plan, const char *folder, Error 
     bool ok = folder_create(folder, error);
     json_object_foreach(json_object_get(plan, "files"), name, text) ok =
         ok && write_text(folder, name, json_string_value(text), error);
+    ok = ok && json_folder_write(folder, PLAN_FILE, plan, error);
     if (!ok || !best)
         return ok;
     Text run_file = {0};

@@ -5,10 +5,12 @@
 
 #include <stdio.h>
 
+#define PLAN_FILE "plan.json"
+
 // docs/planning.md lists the members.
 json_t *plan_create(Planner *planner);
 void plan_print(const json_t *plan, FILE *out);
-// best.yaml, and for a PyTorch stack its own configuration.
+// The plan, best.yaml, and for a PyTorch stack its own configuration.
 bool plan_write(Planner *planner, const json_t *plan, const char *folder, Error *error);
 // Writes a copy of the site on which the run in `calibrate` is predicted as it was measured.
 json_t *plan_calibrate(Settings *settings, Error *error);

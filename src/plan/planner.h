@@ -38,6 +38,7 @@ Estimate planner_verify(Planner *planner, Arrangement arrangement, int64_t *stag
 // counting.c: firn's own code, on a device that only counts.
 bool counter_open(Planner *planner, Error *error);
 void counter_close(Counter *counter);
+int64_t counter_threads(const Planner *planner); // as a rank would choose them on such a node
 bool counter_prefers_bf16(const Counter *counter);
 
 bool counter_find_rates(Planner *planner, Error *error);

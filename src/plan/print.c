@@ -7,14 +7,6 @@
 
 enum { BAR_CELLS = 48 };
 
-static double number(const json_t *object, const char *key) {
-    return json_number_value(json_object_get(object, key));
-}
-
-static int64_t whole(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
-}
-
 static Label label_step(double seconds) {
     Label label;
     snprintf(label.text, sizeof label.text, "%.*f s",
@@ -29,8 +21,8 @@ static Label label_step(double seconds) {
 static void print_memory(const json_t *plan, FILE *out) {
     json_t *parts = json_object_get(plan, "memory_by_part");
     json_t *stages = json_object_get(plan, "memory_by_stage");
-    double needed = number(plan, "memory_bytes");
-    double available = number(plan, "available_bytes");
+    double needed = json_number_at(plan, "memory_bytes");
+    double available = json_number_at(plan, "available_bytes");
     double cell = fmax(needed, available) / BAR_CELLS;
     const char *name = NULL;
     json_t *bytes = NULL;
@@ -61,36 +53,36 @@ static void print_memory(const json_t *plan, FILE *out) {
 
 static void print_time(const json_t *plan, FILE *out) {
     const json_t *range = json_object_get(plan, "step_seconds_range");
-    double step = number(plan, "step_seconds");
+    double step = json_number_at(plan, "step_seconds");
     double low = json_number_value(json_array_get(range, 0));
     double high = json_number_value(json_array_get(range, 1));
-    double seconds = 3600 * number(plan, "total_hours");
+    double seconds = 3600 * json_number_at(plan, "total_hours");
     fprintf(out, "\nstep     %s (likely %s to %s), %s tokens/s\n", label_step(step).text,
             label_step(low).text, label_step(high).text,
-            label_count(llround(number(plan, "tokens_per_second"))).text);
-    if (whole(plan, "ranks") > 1)
+            label_count(llround(json_number_at(plan, "tokens_per_second"))).text);
+    if (json_integer_at(plan, "ranks") > 1)
         fprintf(out,
                 "         %.0f%% computing, %.0f%% waiting for messages, %.0f%% pipeline idle\n",
-                100 * number(plan, "compute_seconds") / step,
-                100 * number(plan, "communication_seconds") / step,
-                100 * number(plan, "pipeline_idle_seconds") / step);
+                100 * json_number_at(plan, "compute_seconds") / step,
+                100 * json_number_at(plan, "communication_seconds") / step,
+                100 * json_number_at(plan, "pipeline_idle_seconds") / step);
     fprintf(out, "run      %s steps of %s rows: %s (%s to %s)\n",
-            label_count(whole(plan, "steps")).text, label_count(whole(plan, "global_batch")).text,
-            label_duration(seconds).text, label_duration(seconds * low / step).text,
-            label_duration(seconds * high / step).text);
-    if (number(plan, "time_limit") > 0)
-        fprintf(out, "jobs     %s of up to %s\n", label_count(whole(plan, "jobs")).text,
-                label_duration(number(plan, "time_limit")).text);
+            label_count(json_integer_at(plan, "steps")).text,
+            label_count(json_integer_at(plan, "global_batch")).text, label_duration(seconds).text,
+            label_duration(seconds * low / step).text, label_duration(seconds * high / step).text);
+    if (json_number_at(plan, "time_limit") > 0)
+        fprintf(out, "jobs     %s of up to %s\n", label_count(json_integer_at(plan, "jobs")).text,
+                label_duration(json_number_at(plan, "time_limit")).text);
     fprintf(out, "saving   every %s (%s steps) is safe; a checkpoint takes %s\n",
-            label_duration(number(plan, "save_interval")).text,
-            label_count(whole(plan, "save_steps")).text,
-            label_bytes(whole(plan, "checkpoint_bytes")).text);
-    if (number(plan, "gpu_hours") > 0)
+            label_duration(json_number_at(plan, "save_interval")).text,
+            label_count(json_integer_at(plan, "save_steps")).text,
+            label_bytes(json_integer_at(plan, "checkpoint_bytes")).text);
+    if (json_number_at(plan, "gpu_hours") > 0)
         fprintf(out, "cost     %s GPU-hours billed\n",
-                label_count(llround(ceil(number(plan, "gpu_hours")))).text);
-    if (number(plan, "estimated_kwh") > 0)
+                label_count(llround(ceil(json_number_at(plan, "gpu_hours")))).text);
+    if (json_number_at(plan, "estimated_kwh") > 0)
         fprintf(out, "energy   about %s kWh, estimated from the power limits\n",
-                label_count(llround(ceil(number(plan, "estimated_kwh")))).text);
+                label_count(llround(ceil(json_number_at(plan, "estimated_kwh")))).text);
 }
 
 static void print_choices(const json_t *plan, FILE *out) {
@@ -103,22 +95,24 @@ static void print_choices(const json_t *plan, FILE *out) {
                                             : "\nNo single change makes it fit. Take a smaller "
                                               "model, or a site with more memory.\n",
               out);
-    json_array_foreach(remedies, i, item)
-        fprintf(out, "  %10s %9s  %s\n", label_bytes(whole(item, "memory_bytes")).text,
-                label_step(number(item, "step_seconds")).text, json_string_at(item, "change"));
+    json_array_foreach(remedies, i, item) fprintf(
+        out, "  %10s %9s  %s\n", label_bytes(json_integer_at(item, "memory_bytes")).text,
+        label_step(json_number_at(item, "step_seconds")).text, json_string_at(item, "change"));
     if (json_array_size(layouts) > 0)
         fputs("\nThe fastest layouts at this global batch:\n", out);
-    json_array_foreach(layouts, i, item)
-        fprintf(out, "  %10s %9s  %s\n%24s%s\n", label_bytes(whole(item, "memory_bytes")).text,
-                label_step(number(item, "step_seconds")).text, json_string_at(item, "summary"), "",
-                json_string_at(item, "reason"));
+    json_array_foreach(layouts, i, item) fprintf(
+        out, "  %10s %9s  %s\n%24s%s\n", label_bytes(json_integer_at(item, "memory_bytes")).text,
+        label_step(json_number_at(item, "step_seconds")).text, json_string_at(item, "summary"), "",
+        json_string_at(item, "reason"));
 }
 
 static void print_scaled(const json_t *scaled, FILE *out) {
     if (json_is_object(scaled))
-        fprintf(out, "  %7s %9s %4.0f%% %10s", label_count(whole(scaled, "global_batch")).text,
-                label_step(number(scaled, "step_seconds")).text, 100 * number(scaled, "efficiency"),
-                label_duration(3600 * number(scaled, "total_hours")).text);
+        fprintf(out, "  %7s %9s %4.0f%% %10s",
+                label_count(json_integer_at(scaled, "global_batch")).text,
+                label_step(json_number_at(scaled, "step_seconds")).text,
+                100 * json_number_at(scaled, "efficiency"),
+                label_duration(3600 * json_number_at(scaled, "total_hours")).text);
 }
 
 void plan_print(const json_t *plan, FILE *out) {
@@ -127,12 +121,16 @@ void plan_print(const json_t *plan, FILE *out) {
     size_t i = 0;
     const json_t *item = NULL;
     fprintf(out, "model    %s, %s parameters, %s trained, with %s\n",
-            json_string_at(plan, "model_type"), label_count(whole(plan, "parameters")).text,
-            label_count(whole(plan, "trainable_parameters")).text, json_string_at(plan, "stack"));
+            json_string_at(plan, "model_type"),
+            label_count(json_integer_at(plan, "parameters")).text,
+            label_count(json_integer_at(plan, "trainable_parameters")).text,
+            json_string_at(plan, "stack"));
     fprintf(out, "site     %s%s%s: %s rank%s on %s node%s\n", json_string_at(plan, "site"),
             partition ? ", " : "", partition ? partition : "",
-            label_count(whole(plan, "ranks")).text, whole(plan, "ranks") > 1 ? "s" : "",
-            label_count(whole(plan, "nodes")).text, whole(plan, "nodes") > 1 ? "s" : "");
+            label_count(json_integer_at(plan, "ranks")).text,
+            json_integer_at(plan, "ranks") > 1 ? "s" : "",
+            label_count(json_integer_at(plan, "nodes")).text,
+            json_integer_at(plan, "nodes") > 1 ? "s" : "");
     fprintf(out, "layout   %s, %s\n", json_string_at(layout, "summary"),
             json_is_true(json_object_get(layout, "bf16")) ? "bf16" : "float32");
     print_memory(plan, out);
@@ -143,8 +141,8 @@ void plan_print(const json_t *plan, FILE *out) {
             fputs("\nScaling    weak: batch      step  eff.      total  strong: batch   step  eff. "
                   "     total\n",
                   out);
-        fprintf(out, "%6s node%s ", label_count(whole(item, "nodes")).text,
-                whole(item, "nodes") > 1 ? "s" : " ");
+        fprintf(out, "%6s node%s ", label_count(json_integer_at(item, "nodes")).text,
+                json_integer_at(item, "nodes") > 1 ? "s" : " ");
         print_scaled(json_object_get(item, "weak"), out);
         fputs("   ", out);
         print_scaled(json_object_get(item, "strong"), out);

@@ -30,6 +30,12 @@ typedef struct {
     double host_watts, write_rate, startup, time_limit;
     StringList unconfirmed;
 
+    // For job scripts. The first two are options; {ranks} in them stands for the ranks on a node.
+    StringList sbatch, srun, environment, setup;
+    char *cpu_bind; // for whole nodes
+    char *mpi;      // srun's --mpi, if not the library's usual one; `default` for none
+    char *scratch;  // with {account}
+
     char *calibrated_stack;
     double compute_scale, link_scale; // its measured over its predicted times
 

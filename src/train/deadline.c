@@ -13,7 +13,8 @@ Deadline deadline_find(const Settings *settings, double started_at) {
     double limit = settings->max_time > 0 ? settings->max_time : INFINITY;
     limit = settings->time_limit > 0 ? fmin(limit, settings->time_limit) : limit;
     limit = slurm > 0 ? fmin(limit, slurm) : limit;
-    return isfinite(limit) ? (Deadline){limit, started_at + limit, limit == settings->max_time}
+    return isfinite(limit) ? (Deadline){limit, started_at + limit, limit == settings->max_time,
+                                        getenv("FIRN_IN_CHAIN") != NULL}
                            : (Deadline){0};
 }
 
@@ -28,6 +29,9 @@ void deadline_compare(Deadline *deadline, double seconds_left) {
     if (jobs == 1)
         console_print("ETA %s: within the time limit, of which %s is left.",
                       label_duration(seconds_left).text, label_duration(in_job).text);
+    else if (deadline->is_in_chain)
+        console_print("ETA %s: the chain needs about %" PRId64 " more job%s.",
+                      label_duration(seconds_left).text, jobs - 1, jobs > 2 ? "s" : "");
     else
         console_warning(
             "ETA %s exceeds the time limit, of which %s is left: the run needs %" PRId64

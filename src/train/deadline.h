@@ -8,7 +8,8 @@ enum { DEADLINE_FIRST_STEP = 25 }; // before it, the pace hasn't settled
 typedef struct {
     double limit, ends_at; // of this job; 0 for none
     bool saves_in_time;    // whether firn itself stops before it
-    int64_t jobs;          // that were last announced
+    bool is_in_chain;
+    int64_t jobs; // that were last announced
 } Deadline;
 
 // The earliest of time_limit, max_time and Slurm's end of the job.

@@ -13,8 +13,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#define LOCK_FILE ".lock"
-
 enum { FORMAT = 1 };
 
 // The system drops the lock however its process ends, so none is ever stale.

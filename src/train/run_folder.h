@@ -3,6 +3,7 @@
 
 #include "mesh/mesh.h"
 
+#define LOCK_FILE ".lock"
 #define RECORD_FILE "firn_run.json"
 #define SETTINGS_FILE "resolved_settings.json"
 

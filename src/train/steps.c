@@ -12,12 +12,14 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
+#include <time.h>
+#include <unistd.h>
 
 // A slow shared file system's bytes a second, assumed until a checkpoint has been timed.
 static const double cautious_write_rate = 100e6;
 
 typedef struct {
-    double gradient_norm, rate, seconds;
+    double gradient_norm, rate, seconds, joules;
     double waited[WAIT_KINDS]; // a mean over the ranks, like `seconds`
     FeedTotals totals;
 } Step;
@@ -37,9 +39,11 @@ static bool fail_diverged(const char *what, int64_t step, Error *error) {
                         what, step);
 }
 
-static void take_times(Mesh *mesh, double seconds, Step *step) {
-    double times[] = {seconds, mesh->waited[WAIT_COMMUNICATION], mesh->waited[WAIT_PIPELINE]};
+static void take_times(Mesh *mesh, double seconds, double joules, Step *step) {
+    double times[] = {seconds, mesh->waited[WAIT_COMMUNICATION], mesh->waited[WAIT_PIPELINE],
+                      joules};
     mesh_combine(mesh, COMBINE_SUM, times, COUNT_OF(times));
+    step->joules = times[3];
     step->seconds = times[0] / mesh->ranks;
     step->waited[WAIT_COMMUNICATION] = times[1] / mesh->ranks;
     step->waited[WAIT_PIPELINE] = times[2] / mesh->ranks;
@@ -51,6 +55,7 @@ static bool take_step(Trainer *trainer, Step *step, Error *error) {
     int64_t number = trainer->step + 1;
     double start = clock_seconds();
     memset(mesh->waited, 0, sizeof mesh->waited);
+    energy_read(&trainer->energy);
     *step = (Step){.rate = schedule_rate(&trainer->schedule, number)};
     if (!feed_run(&trainer->training, engine, schedule_rows(&trainer->schedule, number),
                   random_bits(trainer->settings->seed, number), &step->totals, error))
@@ -68,7 +73,7 @@ static bool take_step(Trainer *trainer, Step *step, Error *error) {
     optimiser_update(engine, trainer->settings, number, step->rate, step->gradient_norm);
     if (!mesh_agree(mesh, stream_wait(engine->stream, error), error))
         return false;
-    take_times(mesh, clock_seconds() - start, step);
+    take_times(mesh, clock_seconds() - start, energy_read(&trainer->energy), step);
     trainer->step = number;
     trainer->loss = step->totals.loss / (double)step->totals.labels +
                     trainer->settings->router_aux_loss_coef * step->totals.balance;
@@ -111,6 +116,14 @@ static bool log_step(Trainer *trainer, const Step *step, Error *error) {
                         step->seconds - waited[WAIT_COMMUNICATION] - waited[WAIT_PIPELINE],
                         "communication_seconds", waited[WAIT_COMMUNICATION],
                         "pipeline_idle_seconds", waited[WAIT_PIPELINE]));
+    json_object_update_new(
+        line, json_pack("{s:I, s:I, s:f, s:i}", "steps", (json_int_t)trainer->schedule.steps,
+                        "time", (json_int_t)time(NULL), "process_seconds",
+                        clock_seconds() - trainer->started_at, "ranks", trainer->mesh->ranks));
+    if (trainer->energy.is_everywhere && isfinite(step->joules))
+        json_object_update_new(line,
+                               json_pack("{s:f, s:s}", "energy_joules", step->joules,
+                                         "energy_source", text_string(&trainer->energy.sources)));
     if (trainer->engine.model->sparse_layers > 0)
         json_object_update_new(line,
                                json_pack("{s:f, s:f, s:I}", "aux_loss", step->totals.balance,
@@ -168,6 +181,9 @@ static bool save(Trainer *trainer, Pace *pace, Error *error) {
     trainer->saved_step = trainer->step;
     pace->saved_at = clock_seconds();
     pace->save_seconds = pace->saved_at - start;
+    if (!isatty(STDERR_FILENO))
+        console_print("saved checkpoint-%" PRId64 " in %s", trainer->step,
+                      label_duration(pace->save_seconds).text);
     return mesh_agree(
         mesh,
         !mesh_leads(mesh) ||
@@ -248,10 +264,12 @@ bool trainer_complete(Trainer *trainer, Error *error) {
                  .saved_at = clock_seconds(),
                  .save_seconds = checkpoint_bytes / cautious_write_rate};
     stop_defer();
+    energy_open(&trainer->energy, trainer->mesh);
     bool ok = true;
     while (ok && trainer->step < trainer->schedule.steps)
         ok = advance(trainer, &pace, error);
     progress_end(&pace.progress);
+    energy_close(&trainer->energy);
     NumberType type = strcmp(trainer->settings->save_dtype, "bfloat16") == 0 ? TYPE_BF16 : TYPE_F32;
     if (ok &&
         (trainer->settings->is_trial || (catch_up_evaluation(trainer, error) &&

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "train/checkpoints.h"
+#include "train/energy.h"
 #include "train/feed.h"
 #include "train/metrics.h"
 #include "train/run_folder.h"
@@ -24,6 +25,7 @@ typedef struct {
     Schedule schedule;
     Engine engine;
     Metrics metrics;
+    Energy energy;
     json_t *identity;
     int64_t step, saved_step; // the last that was taken, and that a checkpoint holds
     double loss, eval_loss;   // of that step; NaN where it wasn't measured

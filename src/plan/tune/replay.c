@@ -78,8 +78,8 @@ void tune_print_replay(const json_t *replay, FILE *out) {
         char *needed = json_line(json_object_get(sweep, "trials_to_near_best"));
         fprintf(out, "%-52s %7lld %6.1f%% %6.1f%%  %s\n", json_string_at(sweep, "group"),
                 json_integer_value(json_object_get(sweep, "layouts")),
-                100 * json_number_value(json_object_get(sweep, "share_of_best")),
-                100 * json_number_value(json_object_get(sweep, "random_share_of_best")),
+                100 * json_number_at(sweep, "share_of_best"),
+                100 * json_number_at(sweep, "random_share_of_best"),
                 strcmp(needed, "null") == 0 ? "never" : needed);
         free(needed);
     }

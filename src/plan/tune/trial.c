@@ -33,7 +33,7 @@ static void add_launcher(StringList *words, const Planner *planner) {
         return;
     string_list_add(words, launcher);
     string_list_add(words, "-n");
-    add_formatted(words, alloc_format("%" PRId64, planner->ranks));
+    string_list_printf(words, "%" PRId64, planner->ranks);
     if (strcmp(launcher, "srun") == 0) {
         string_list_add(words, "--kill-on-bad-exit=1");
     } else { // else each rank would get one core
@@ -170,8 +170,7 @@ bool trial_run(const Planner *planner, const json_t *layout, double planned_seco
         values,
         json_pack("{s:I, s:I, s:b, s:o, s:o}", "ranks", (json_int_t)planner->ranks, "max_steps",
                   (json_int_t)settings->trial_steps, "bf16", planner->given.bf16, "run_file",
-                  json_from_bytes(run_file, (int64_t)strlen(run_file)), "output_dir",
-                  json_from_bytes(stem, (int64_t)strlen(stem))));
+                  json_from_string(run_file), "output_dir", json_from_string(stem)));
     StringList words = {0};
     StringList environment = {0};
     Text text = {0};

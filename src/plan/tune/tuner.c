@@ -71,7 +71,7 @@ static bool read_log(Tuner *tuner, Error *error) {
         for (Candidate *own = tuner->candidates; own < tuner->candidates + tuner->count; own++)
             if (is_trial_of(trial, own)) {
                 own->was_tried = true;
-                own->measured = json_number_value(json_object_get(trial, "step_seconds"));
+                own->measured = json_number_at(trial, "step_seconds");
             }
     }
     if (json_array_size(tuner->trials) > 0)
@@ -106,14 +106,13 @@ static bool try_candidate(Tuner *tuner, Candidate *candidate, Error *error) {
                       json_array_size(tuner->trials) + 1, summary, result.step_seconds,
                       candidate->planned);
     candidate->measured = result.step_seconds;
-    json_object_update_new(
-        trial,
-        json_pack("{s:s, s:b, s:o, s:f, s:o*, s:i, s:s}", "summary", summary, "ok", !result.failure,
-                  "step_seconds", result.failure ? json_null() : json_real(result.step_seconds),
-                  "planned_step_seconds", candidate->planned, "failure",
-                  result.failure ? json_from_bytes(result.failure, (int64_t)strlen(result.failure))
-                                 : NULL,
-                  "format", FORMAT, "search", tuner->search));
+    json_object_update_new(trial,
+                           json_pack("{s:s, s:b, s:o, s:f, s:o*, s:i, s:s}", "summary", summary,
+                                     "ok", !result.failure, "step_seconds",
+                                     result.failure ? json_null() : json_real(result.step_seconds),
+                                     "planned_step_seconds", candidate->planned, "failure",
+                                     result.failure ? json_from_string(result.failure) : NULL,
+                                     "format", FORMAT, "search", tuner->search));
     json_array_append(tuner->trials, trial);
     json_array_append_new(tuner->lines, trial);
     free(result.failure);
@@ -153,11 +152,9 @@ static json_t *conclude(const Tuner *tuner, Error *error) {
     json_t *best = NULL;
     for (size_t i = 0; i < json_array_size(tuner->trials); i++) {
         json_t *trial = json_array_get(tuner->trials, i);
-        double seconds = json_number_value(json_object_get(trial, "step_seconds"));
-        best = seconds > 0 &&
-                       (!best || seconds < json_number_value(json_object_get(best, "step_seconds")))
-                   ? trial
-                   : best;
+        double seconds = json_number_at(trial, "step_seconds");
+        best =
+            seconds > 0 && (!best || seconds < json_number_at(best, "step_seconds")) ? trial : best;
     }
     if (!best) {
         const char *failure = json_string_at(json_array_get(tuner->trials, 0), "failure");
@@ -173,7 +170,7 @@ static json_t *conclude(const Tuner *tuner, Error *error) {
     arrangement_write(best, settings, &text);
     json_t *result = file_write(path, text.bytes, text.length, error)
                          ? json_pack("{s:O, s:O, s:o}", "best", best, "trials", tuner->trials,
-                                     "output", json_from_bytes(path, (int64_t)strlen(path)))
+                                     "output", json_from_string(path))
                          : NULL;
     text_free(&text);
     free(path);

@@ -206,7 +206,7 @@ static bool check_model(const json_t *model, Error *error) {
     for (int i = 0; i < COUNT_OF(affixes); i++)
         if (json_string_length(json_object_get(model, affixes[i])) > 0)
             return fail_input(error, "%s is not supported.", affixes[i]);
-    return json_number_value(json_object_get(model, "dropout")) == 0 ||
+    return json_number_at(model, "dropout") == 0 ||
            fail_input(error, "BPE dropout is not supported.");
 }
 

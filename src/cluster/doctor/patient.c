@@ -1,0 +1,363 @@
+// Follows a job's course through its log: starts, steps, checkpoints, losses and its end.
+#include "cluster/doctor/patient.h"
+
+#include "base/alloc.h"
+#include "base/settings_table.h"
+#include "cluster/slurm.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { BAD_LOSSES_TO_REPORT = 3, STEPS_TO_RECOVER = 3 };
+
+void patient_create(Patient *patient, Rules *rules, double limit) {
+    *patient = (Patient){rules, alloc_zeroed(rules->cause_count, sizeof(Finding)), .limit = limit,
+                         .is_limit_given = limit > 0, .file = ""};
+}
+
+void patient_free(Patient *patient) {
+    for (int64_t i = 0; patient->rules && i < patient->rules->cause_count; i++)
+        finding_withdraw(&patient->findings[i]);
+    free(patient->findings);
+    rules_free(patient->rules);
+    *patient = (Patient){0};
+}
+
+static bool is_over(const Attempt *attempt) {
+    return attempt->has_failed || attempt->is_ended || attempt->is_cancelled || attempt->is_paused;
+}
+
+void patient_next_attempt(Patient *patient) {
+    if (!is_over(&patient->now) && patient->now.first_step == 0)
+        return;
+    patient_note_overrun(patient);
+    patient->before = patient->now.first_step > 0 ? patient->now : patient->before;
+    patient->now = (Attempt){0};
+    patient->attempt++;
+}
+
+static bool holds_job_id(const char *folder, int64_t job) {
+    char id[24];
+    snprintf(id, sizeof id, "%lld", (long long)job);
+    return job > 0 && strstr(folder, id);
+}
+
+// A job's first step tells whether it has resumed, even where it doesn't say so.
+static void judge_start(Patient *patient, int64_t step) {
+    const Attempt *before = &patient->before;
+    int64_t kept = before->checkpoint > 0 ? before->checkpoint : before->step;
+    bool could_resume = before->checkpoint > 0 || before->is_ended || before->is_paused;
+    bool is_same_run =
+        before->steps == patient->now.steps && !before->is_finished && before->step < before->steps;
+    if (is_same_run && could_resume && patient->now.resumed_at == 0 && step <= kept / 2) {
+        Finding *finding = finding_add(patient, rules_cause(patient->rules, "restart-from-zero"),
+                                       patient->now.pace_line, false);
+        finding_set(finding, "reached",
+                    json_sprintf("%lld/%lld", (long long)before->step, (long long)before->steps));
+        finding_set(finding, "last_checkpoint", json_integer(before->checkpoint));
+        finding_set(finding, "restarted_at", json_integer(0));
+        if (before->job > 0 && patient->now.job > 0)
+            finding_set(
+                finding, "jobs",
+                json_sprintf("%lld,%lld", (long long)before->job, (long long)patient->now.job));
+        if (holds_job_id(patient->output_dir, patient->now.job) ||
+            holds_job_id(patient->output_dir, before->job)) {
+            finding_set(finding, "output_dir", json_from_string(patient->output_dir));
+            finding->fix = "The output folder holds the job id, so no job finds the checkpoints of "
+                           "the one before. Give all jobs one folder.";
+        }
+        return;
+    }
+    // What stopped an earlier job is over, and no part of the diagnosis.
+    for (int64_t i = 0; i < patient->rules->cause_count; i++)
+        if (patient->findings[i].is_found && patient->findings[i].attempt < patient->attempt &&
+            &patient->findings[i] != finding_of(patient, "restart-from-zero"))
+            finding_withdraw(&patient->findings[i]);
+    if (before->step > 0 && is_same_run && patient->now.resumed_at == 0)
+        patient->now.resumed_at = step - 1;
+}
+
+// An error after which training goes on was caught, or was only printed text.
+static void forget_survived(Patient *patient, bool is_finished) {
+    bool remains = false;
+    for (int64_t i = 0; i < patient->rules->cause_count; i++) {
+        Finding *finding = &patient->findings[i];
+        if (!finding->is_found || finding->attempt != patient->attempt || !finding->ends_job)
+            continue;
+        if ((is_finished || patient->now.step >= finding->step + STEPS_TO_RECOVER) &&
+            strcmp(finding->file, patient->file) == 0 &&
+            patient->rules->causes[i].kind != KIND_ENDING)
+            finding_withdraw(finding);
+        remains |= finding->is_found;
+    }
+    patient->now.has_failed = remains;
+    patient->now.lost_peer &= remains;
+}
+
+void patient_note_step(Patient *patient, int64_t step, int64_t steps) {
+    Attempt *now = &patient->now;
+    if (step < now->step && (is_over(now) || step <= now->step / 2)) {
+        char line[sizeof now->pace_line];
+        memcpy(line, now->pace_line, sizeof line);
+        patient_next_attempt(patient);
+        memcpy(now->pace_line, line, sizeof line);
+    }
+    now->steps = steps;
+    patient->has_seen_job = true;
+    if (step <= now->step)
+        return;
+    if (now->first_step == 0)
+        judge_start(patient, step);
+    now->first_step = now->first_step > 0 ? now->first_step : step;
+    now->step = step;
+    now->evaluates = now->in_traceback = false;
+    if (now->has_failed || now->lost_peer)
+        forget_survived(patient, false);
+}
+
+static void keep_pace_line(Attempt *now, const char *text, int64_t length) {
+    length = size_min(length, sizeof now->pace_line - 1);
+    memcpy(now->pace_line, text, length);
+    now->pace_line[length] = '\0';
+}
+
+// A log may hold millions of bars, and strtoll would take a fifth of the time.
+static int64_t read_digits(const char *text, char **end) {
+    int64_t number = 0;
+    for (text += *text == ' '; *text >= '0' && *text <= '9'; text++)
+        number = number < 1LL << 50 ? 10 * number + *text - '0' : number;
+    *end = (char *)text;
+    return number;
+}
+
+static double read_decimal(const char *text, char **end) {
+    double whole = (double)read_digits(text + (*text == ' '), end);
+    const char *point = *end;
+    double fraction = *point == '.' ? (double)read_digits(point + 1, end) : 0;
+    for (; point + 1 < *end; point++)
+        fraction /= 10;
+    return whole + fraction;
+}
+
+static double read_clock(const char *text, char **end) {
+    double seconds = (double)read_digits(text, end);
+    while (**end == ':')
+        seconds = 60 * seconds + (double)read_digits(*end + 1, end);
+    return seconds;
+}
+
+// tqdm writes "NAME: 45%|####  | 1300/2900 [22:40:40<27:54:40, 62.80s/it]". Only the training bar
+// and the evaluation's have no name, and the latter has another total.
+static void read_bar(Patient *patient, const char *text, const char *bar) {
+    const char *name = bar;
+    while (name > text && (isdigit((unsigned char)name[-1]) || name[-1] == ' '))
+        name--;
+    const char *label = name - (name > text && name[-1] == ':');
+    bool is_rank = label > text && (isdigit((unsigned char)label[-1]) || label[-1] == ']') &&
+                   !memchr(text, '(', label - text);
+    bool is_training = name == text || name[-1] != ':' || is_rank ||
+                       memmem(text, label - text, "Training", 8) ||
+                       memmem(text, label - text, "Steps", 5);
+    char *end = strchr(bar + 2, '|');
+    int64_t step = end ? read_digits(end + 1, &end) : 0;
+    int64_t steps = end && *end == '/' ? read_digits(end + 1, &end) : 0;
+    patient->now.prepares_data = is_training ? patient->now.prepares_data : step < steps;
+    if (!is_training || steps <= 0 || step > steps || steps > 1LL << 40 ||
+        !string_starts_with(end, " ["))
+        return;
+    double seconds = read_clock(end + 2, &end);
+    const char *comma = strchr(end, ',');
+    double rate = comma ? read_decimal(comma + 1, &end) : 0;
+    Attempt *now = &patient->now;
+    if (!comma || !(string_starts_with(end, "s/it") || string_starts_with(end, "it/s") ||
+                    strstr(end, "?it/s")))
+        return;
+    if (now->steps > 0 && steps != now->steps && !is_over(now) &&
+        (now->knows_steps || now->has_loss || now->step < now->steps)) {
+        now->evaluates = step < steps;
+        return;
+    }
+    if (now->steps > 0 && steps != now->steps && !is_over(now))
+        now->step = now->first_step = 0;
+    if (step < now->step && step > 0 && !is_over(now))
+        return; // another rank's bar
+    const char *close = strchr(end, ']');
+    keep_pace_line(now, name, close ? close + 1 - name : end - name);
+    patient_note_step(patient, step, steps);
+    now->first_seconds = step == now->first_step ? seconds : now->first_seconds;
+    now->seconds = seconds;
+    // After a resume, the bar counts the skipped steps into its rate for a while.
+    bool is_fresh_resume =
+        (now->resumes || now->resumed_at > 0 || (now->first_step > 1 && rate > 0 && *end == 'i')) &&
+        step < now->first_step + 50;
+    if (is_fresh_resume || !(rate > 0))
+        now->step_seconds = step > now->first_step
+                                ? (seconds - now->first_seconds) / (double)(step - now->first_step)
+                                : 0;
+    else
+        now->step_seconds = *end == 's' ? rate : 1 / rate;
+}
+
+// transformers logs a loss that isn't finite as 0, and a few overflows are normal under fp16.
+void patient_note_loss(Patient *patient, double loss, double norm, const char *text) {
+    Attempt *now = &patient->now;
+    Finding *finding = finding_of(patient, "loss-diverged");
+    bool is_lost = !isfinite(loss) || (loss == 0 && !isfinite(norm));
+    bool has_exploded =
+        now->has_loss && now->best_loss > 0 && loss > fmax(3 * now->best_loss, now->best_loss + 4);
+    now->bad_losses = is_lost || has_exploded || (!isfinite(norm) && now->good_step > 0)
+                          ? now->bad_losses + 1
+                          : 0;
+    if (!is_lost && loss > 0 && (!now->has_loss || now->best_loss == 0 || loss < now->best_loss))
+        now->best_loss = loss;
+    now->has_loss = patient->has_seen_job = true;
+    if (now->bad_losses == 0 && isfinite(norm)) {
+        now->good_step = size_max(now->step, 1);
+        if (finding->is_passing && now->step > now->overflow_step)
+            finding_withdraw(finding);
+    } else if (is_lost || now->bad_losses >= BAD_LOSSES_TO_REPORT) {
+        finding = finding_add(patient, (int)(finding - patient->findings), text, false);
+        finding->is_passing = !finding->ends_job;
+    }
+}
+
+static void note_overflow(Patient *patient, const char *text, const Figures *figures) {
+    Attempt *now = &patient->now;
+    if (now->first_scale == 0 || now->step > now->overflow_step + 2) {
+        now->first_scale = figures_number(figures, "scale");
+        now->first_overflow = now->step;
+    }
+    now->overflow_step = now->step;
+    if (!figures_find(figures, "next") || figures_number(figures, "next") > 1)
+        return;
+    Finding *finding =
+        finding_add(patient, rules_cause(patient->rules, "loss-diverged"), text, false);
+    finding->is_passing = !finding->ends_job;
+    finding_set(finding, "loss_scale",
+                json_sprintf("%.0f->%g", now->first_scale, figures_number(figures, "next")));
+    finding_set(finding, "first_overflow_step", json_integer(now->first_overflow));
+}
+
+static int64_t whole(const Figures *figures, const char *name) {
+    return (int64_t)fmin(fmax(figures_number(figures, name), 0), 1e15);
+}
+
+static void note_facts(Patient *patient, const Figures *figures) {
+    Attempt *now = &patient->now;
+    if (figures_find(figures, "limit") && !patient->is_limit_given)
+        patient->limit = slurm_parse_time(figures_find(figures, "limit"));
+    if (figures_find(figures, "output_dir"))
+        snprintf(patient->output_dir, sizeof patient->output_dir, "%.*s",
+                 (int)strcspn(figures_find(figures, "output_dir"), " ,'\""),
+                 figures_find(figures, "output_dir"));
+    now->knows_steps |= whole(figures, "steps") > 0;
+    now->steps = whole(figures, "steps") > 0 ? whole(figures, "steps") : now->steps;
+    now->job = whole(figures, "job") > 0 ? whole(figures, "job") : now->job;
+    now->is_sparse |= figures_find(figures, "sparse") != NULL;
+    now->is_in_chain |= figures_find(figures, "chain") != NULL;
+}
+
+static void note_logged_step(Patient *patient, const char *text, int64_t length,
+                             const Figures *figures) {
+    Attempt *now = &patient->now;
+    keep_pace_line(now, text, length);
+    patient_note_step(patient, whole(figures, "step"), whole(figures, "steps"));
+    now->step_seconds =
+        figures_number(figures, "seconds") + figures_number(figures, "milliseconds") / 1000;
+    if (figures_find(figures, "eta") && now->step < now->steps &&
+        setting_parse_duration(figures_find(figures, "eta"), &now->step_seconds))
+        now->step_seconds /= (double)(now->steps - now->step);
+    if (figures_find(figures, "loss") || figures_find(figures, "nans"))
+        patient_note_loss(patient,
+                          figures_find(figures, "loss") ? figures_number(figures, "loss") : NAN, 0,
+                          text);
+}
+
+static void note_end(Patient *patient, Role role, const char *text) {
+    Attempt *now = &patient->now;
+    now->is_paused |= role == ROLE_PAUSED;
+    now->is_cancelled |= role == ROLE_CANCELLED;
+    if (role == ROLE_FINISHED) {
+        now->is_finished = patient->has_seen_job = true;
+        forget_survived(patient, true);
+    }
+    if (role == ROLE_PEER_LOST && !now->lost_peer && !now->is_cancelled && !now->is_ended &&
+        !now->is_paused && !strstr(text, "exit code 75")) {
+        now->lost_peer = true;
+        snprintf(patient->lost_line, sizeof patient->lost_line, "%s", text);
+    }
+}
+
+static void follow(Patient *patient, Role role, const char *text, int64_t length,
+                   const Figures *figures) {
+    Attempt *now = &patient->now;
+    bool is_new_job = role == ROLE_JOB && now->job > 0 && whole(figures, "job") != now->job;
+    if (role == ROLE_START || is_new_job ||
+        ((role == ROLE_PRELUDE || role == ROLE_JOB ||
+          (role == ROLE_RESUMED && figures->count > 0)) &&
+         (now->is_ended || now->is_cancelled || now->is_paused ||
+          (now->has_failed && now->lost_peer))))
+        patient_next_attempt(patient);
+    switch (role) {
+    case ROLE_STEP:
+        note_logged_step(patient, text, length, figures);
+        break;
+    case ROLE_LOSS:
+        patient_note_loss(patient, figures_number(figures, "loss"), figures_number(figures, "norm"),
+                          text);
+        break;
+    case ROLE_OVERFLOW:
+        note_overflow(patient, text, figures);
+        break;
+    case ROLE_RESUMED:
+        now->resumes |= now->first_step == 0;
+        now->resumed_at = now->first_step == 0 ? size_max(now->resumed_at, whole(figures, "step"))
+                                               : now->resumed_at;
+        now->checkpoint = size_max(now->checkpoint, now->resumed_at);
+        break;
+    case ROLE_SAVED:
+        now->checkpoint = whole(figures, "step");
+        break;
+    case ROLE_EVALUATING:
+    case ROLE_EVALUATED:
+        now->evaluates = role == ROLE_EVALUATING;
+        break;
+    case ROLE_HARMLESS_TRACEBACK:
+    case ROLE_TRACEBACK:
+        now->in_traceback = role == ROLE_TRACEBACK && !now->ignores_traceback;
+        now->ignores_traceback = role == ROLE_HARMLESS_TRACEBACK;
+        break;
+    case ROLE_EXCEPTION:
+        if (now->in_traceback && !now->has_failed)
+            finding_from_rule(patient, &(Rule){.cause = rules_cause(patient->rules, "unknown")},
+                              text, figures);
+        break;
+    default:
+        note_facts(patient, figures);
+        note_end(patient, role, text);
+    }
+}
+
+void patient_read(Patient *patient, const char *text, int64_t length) {
+    const char *bar = memchr(text, '%', length);
+    bar = bar ? strstr(bar, "%|") : NULL;
+    if (bar)
+        read_bar(patient, text, bar);
+    int found[MOST_RULES_A_LINE];
+    int count = rules_triggered(patient->rules, text, length, found);
+    Figures figures;
+    for (int i = 0; i < count; i++) {
+        const Rule *rule = &patient->rules->rules[found[i]];
+        if ((rule->at_start && patient->now.first_step > 0) ||
+            !rule_matches(patient->rules, rule, text, length, &figures))
+            continue;
+        if (rule->cause >= 0)
+            finding_from_rule(patient, rule, text, &figures);
+        else
+            follow(patient, rule->role, text, length, &figures);
+        if (rule->cause >= 0 || rule->role == ROLE_PEER_LOST)
+            return;
+    }
+}

@@ -1,0 +1,22 @@
+// Line charts as inline SVG.
+#pragma once
+
+#include "base/json.h"
+#include "base/strings.h"
+
+enum { CHART_COLOURS = 6 };
+
+typedef struct {
+    const json_t *lines; // each with `step`
+    double planned;      // drawn as a dashed level; 0 for none
+} Series;
+
+typedef struct {
+    const char *title, *key;
+    double unit; // values are divided by it
+    bool from_zero;
+} ChartKind;
+
+// Appends a figure with a line for each series, unless none has a value.
+void chart_append(Text *page, ChartKind kind, const Series *series, int64_t count);
+void html_append(Text *page, const char *text); // as text, also inside an attribute

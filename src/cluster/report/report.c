@@ -1,0 +1,212 @@
+// The page: totals, charts, where the time went, and the jobs.
+#include "cluster/report/report.h"
+
+#include "base/alloc.h"
+#include "base/console.h"
+#include "base/files.h"
+#include "base/settings_table.h"
+#include "cluster/report/chart.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <time.h>
+
+extern const char report_text_page[];
+
+enum { MOST_LISTED_STINTS = 40 };
+
+static const ChartKind charts[] = {
+    {"Loss", "loss", 1},
+    {"Held-out loss", "eval_loss", 1},
+    {"Learning rate", "learning_rate", 1, true},
+    {"Tokens a second", "tokens_per_second", 1, true},
+    {"Gradient norm", "grad_norm", 1, true},
+    {"Tensor memory, GiB", "memory_bytes", 0x1p30, true},
+    {"Reward margin", "rewards/margins", 1},
+    {"Preference accuracy", "rewards/accuracies", 1, true},
+    {"Joules a step", "energy_joules", 1, true},
+};
+
+static void append_name(Text *page, const RunView *views, int64_t index) {
+    text_printf(page, "<i class=c%d></i>", (int)(index % CHART_COLOURS));
+    html_append(page, views[index].name);
+}
+
+static void append_cell(Text *page, const json_t *totals, const char *key) {
+    double value = json_number_at(totals, key);
+    text_append_string(page, "<td>");
+    if (strcmp(key, "kwh") == 0 && json_is_number(json_object_get(totals, "estimated_kwh")))
+        text_printf(page, "%.3g <small>estimate</small>", json_number_at(totals, "estimated_kwh"));
+    else if (!json_is_number(json_object_get(totals, key)))
+        text_append_string(page, "&ndash;");
+    else if (strcmp(key, "hours") == 0)
+        text_append_string(page, label_duration(3600 * value).text);
+    else if (strcmp(key, "memory_bytes") == 0)
+        text_append_string(page, label_bytes((int64_t)fmin(value, 1e18)).text);
+    else if (fabs(value) >= 1000)
+        text_append_string(page, label_count(llround(fmax(fmin(value, 1e18), -1e18))).text);
+    else
+        text_printf(page, "%.4g", value);
+}
+
+static void append_totals(Text *page, const RunView *views, int64_t count) {
+    static const char *const columns[][2] = {{"loss", "loss"},
+                                             {"eval_loss", "held-out"},
+                                             {"tokens", "tokens"},
+                                             {"tokens_per_second", "tokens/s"},
+                                             {"memory_bytes", "memory"},
+                                             {"hours", "running time"},
+                                             {"rank_hours", "rank-hours"},
+                                             {"gpu_hours", "billed GPU-hours"},
+                                             {"kwh", "kWh"}};
+    text_append_string(page, "<section><table><thead><tr><th>run<th>step");
+    for (int i = 0; i < COUNT_OF(columns); i++)
+        text_printf(page, "<th>%s", columns[i][1]);
+    text_append_string(page, "<tbody>");
+    for (int64_t i = 0; i < count; i++) {
+        text_append_string(page, "\n<tr><th>");
+        append_name(page, views, i);
+        text_printf(page, "<td>%s", label_count(json_integer_at(views[i].totals, "step")).text);
+        if (views[i].history.steps > 0)
+            text_printf(page, " of %s", label_count(views[i].history.steps).text);
+        for (int j = 0; j < COUNT_OF(columns); j++)
+            append_cell(page, views[i].totals, columns[j][0]);
+    }
+    text_append_string(page, "</table></section>\n");
+}
+
+static void append_charts(Text *page, const RunView *views, int64_t count) {
+    Series *series = alloc_zeroed(count, sizeof *series);
+    text_append_string(page, "<div class=charts>\n");
+    for (int i = 0; i < COUNT_OF(charts); i++) {
+        for (int64_t j = 0; j < count; j++)
+            series[j] =
+                (Series){views[j].history.lines, json_number_at(views[j].plan, charts[i].key)};
+        chart_append(page, charts[i], series, count);
+    }
+    text_append_string(page, "</div>\n");
+    free(series);
+}
+
+static void append_block(Text *page, int colour, double start, double share) {
+    text_printf(page, "<b class=c%d style=\"left:%.2f%%;width:%.2f%%\"></b>", colour, 100 * start,
+                100 * share);
+}
+
+static void append_shares(Text *page, const RunView *view) {
+    static const char *const names[] = {"computing", "waiting for messages", "pipeline idle",
+                                        "starting, evaluating, saving, repeating"};
+    static const int colours[] = {0, 1, 3, 5};
+    const double seconds[] = {
+        view->computing, view->waiting, view->idle,
+        fmax(view->running - view->computing - view->waiting - view->idle, 0)};
+    Text legend = {0};
+    double start = 0;
+    text_append_string(page, "<div class=bar>");
+    for (int i = 0; i < COUNT_OF(names); start += seconds[i++] / view->running)
+        if (seconds[i] > 0) {
+            append_block(page, colours[i], start, seconds[i] / view->running);
+            text_printf(&legend, "<span><i class=c%d></i>%s %s</span>", colours[i], names[i],
+                        label_percent(seconds[i] / view->running).text);
+        }
+    text_printf(page, "</div><p>%s</p>\n", text_string(&legend));
+    text_free(&legend);
+}
+
+static int colour_of(const Stint *stint) {
+    return !stint->outcome || setting_word_in(stint->outcome, "paused") ? 0
+           : setting_word_in(stint->outcome, "finished")                ? 2
+                                                                        : 4;
+}
+
+static void append_timeline(Text *page, const RunView *view) {
+    double first = view->stints[0].start;
+    double span = fmax(view->stints[view->stint_count - 1].end - first, 1);
+    char date[32] = "";
+    struct tm parts;
+    if (gmtime_r(&(time_t){(time_t)fmin(fabs(first), 1e11)}, &parts))
+        strftime(date, sizeof date, "%F %H:%M UTC", &parts);
+    text_append_string(page, "<div class=bar>");
+    for (const Stint *stint = view->stints; stint < view->stints + view->stint_count; stint++)
+        append_block(page, colour_of(stint), (stint->start - first) / span,
+                     (stint->end - stint->start) / span);
+    text_printf(page, "</div><p><span>%s from %s; gaps are waiting</span>",
+                label_duration(span).text, date);
+    for (int64_t i = 0; i < size_min(view->stint_count, MOST_LISTED_STINTS); i++) {
+        const Stint *stint = &view->stints[i];
+        text_printf(page, "<span><i class=c%d></i>%s", colour_of(stint),
+                    stint->job ? "job "
+                    : i > 0    ? "restart"
+                               : "start");
+        html_append(page, stint->job);
+        text_printf(page, ": steps %" PRId64 " to %" PRId64 "%s", stint->first_step,
+                    stint->last_step, stint->outcome ? ", " : "");
+        html_append(page, stint->outcome);
+        text_append_string(page, "</span>");
+    }
+    text_append_string(page, "</p>\n");
+}
+
+static void append_section(Text *page, const RunView *views, int64_t count, bool is_timeline) {
+    bool has_begun = false;
+    for (int64_t i = 0; i < count; i++) {
+        if (is_timeline ? views[i].stint_count == 0 : !(views[i].computing > 0))
+            continue;
+        if (!has_begun)
+            text_printf(page, "<section><h2>%s</h2>",
+                        is_timeline ? "Jobs and restarts" : "Where the time went");
+        has_begun = true;
+        text_append_string(page, "<h3>");
+        append_name(page, views, i);
+        text_append_string(page, "</h3>");
+        (is_timeline ? append_timeline : append_shares)(page, &views[i]);
+    }
+    text_append_string(page, has_begun ? "</section>\n" : "");
+}
+
+static bool write_page(const char *path, const RunView *views, int64_t count, Error *error) {
+    Text page = {0};
+    text_append_string(&page, "<!doctype html>\n<html lang=en><meta charset=utf-8><meta "
+                              "name=viewport content=\"width=device-width\">\n<title>");
+    html_append(&page, views->name);
+    text_printf(&page, "</title>\n<style>\n%s</style>\n<h1>Training report</h1>\n",
+                report_text_page);
+    append_totals(&page, views, count);
+    append_charts(&page, views, count);
+    append_section(&page, views, count, false);
+    append_section(&page, views, count, true);
+    text_append_string(&page,
+                       "<p>In totals, a logged step stands for the steps since the one before. "
+                       "Measured energy is that of whole nodes, during steps.</p>\n</html>\n");
+    bool ok = file_write(path, page.bytes, page.length, error);
+    text_free(&page);
+    return ok;
+}
+
+json_t *report_write(const Settings *settings, Error *error) {
+    int64_t count = size_max(settings->inputs.count, 1);
+    RunView *views = alloc_zeroed(count, sizeof *views);
+    json_t *runs = json_array();
+    bool ok = settings->inputs.count > 0 || settings_given(settings, "output_dir") ||
+              fail_input(error, "name a run: firn report runs/first");
+    for (int64_t i = 0; ok && i < count; i++) {
+        ok = view_open(
+            &views[i],
+            settings->inputs.count > 0 ? settings->inputs.items[i] : settings->output_dir, error);
+        json_array_append(runs, views[i].totals);
+    }
+    char *path = settings->output ? alloc_string(settings->output)
+                 : ok && count == 1 && path_is_folder(views->name)
+                     ? path_join(views->name, "report.html")
+                     : alloc_string("report.html");
+    json_t *result = ok && write_page(path, views, count, error)
+                         ? json_pack("{s:o, s:O}", "output", json_from_string(path), "runs", runs)
+                         : NULL;
+    for (int64_t i = 0; i < count; i++)
+        view_free(&views[i]);
+    json_decref(runs);
+    free(views);
+    free(path);
+    return result;
+}

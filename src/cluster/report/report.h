@@ -1,0 +1,29 @@
+// `firn report`: one HTML page without scripts or outside files.
+#pragma once
+
+#include "base/settings.h"
+#include "cluster/history.h"
+
+// Returns `output`, and `runs` with each one's totals.
+json_t *report_write(const Settings *settings, Error *error);
+
+// A stretch in which one process, or one job, took steps. Times are Unix seconds.
+typedef struct {
+    double start, end;
+    int64_t first_step, last_step;
+    const char *job, *outcome; // NULL where no chain says
+} Stint;
+
+typedef struct {
+    char *name;
+    History history;
+    json_t *plan, *chain; // may be NULL
+    Stint *stints;
+    int64_t stint_count;
+    double computing, waiting, idle, running; // seconds; the last is all, with start-up and saving
+    json_t *totals;
+} RunView;
+
+// view.c. The view must be freed even if this fails.
+bool view_open(RunView *view, const char *path, Error *error);
+void view_free(RunView *view);

@@ -1,0 +1,151 @@
+// Adds up a run: its jobs, where its time went, its tokens, its price and its energy.
+#include "cluster/report/report.h"
+
+#include "base/alloc.h"
+#include "cluster/chain.h"
+
+#include <math.h>
+#include <string.h>
+
+static void add_stint(RunView *view, Stint stint) {
+    view->stints = alloc_resize(view->stints, view->stint_count + 1, sizeof stint);
+    view->stints[view->stint_count++] = stint;
+}
+
+// A process's clock starts at zero, so a line whose process began after the last line is a restart.
+static void find_processes(RunView *view) {
+    size_t i = 0;
+    const json_t *line = NULL;
+    json_array_foreach(view->history.lines, i, line) {
+        double time = json_number_at(line, "time");
+        double start = time - json_number_at(line, "process_seconds");
+        Stint *last = view->stint_count > 0 ? &view->stints[view->stint_count - 1] : NULL;
+        bool goes_on =
+            last && fabs(start - last->start) < 1.5 &&
+            json_number_at(line, "process_seconds") >=
+                json_number_at(json_array_get(view->history.lines, i - 1), "process_seconds");
+        if (time > 0 && !goes_on)
+            add_stint(view, (Stint){start, .first_step = last ? last->last_step : 0});
+        if (time > 0) {
+            last = &view->stints[view->stint_count - 1];
+            last->end = last->start + json_number_at(line, "process_seconds");
+            last->last_step = json_integer_at(line, "step");
+        }
+    }
+}
+
+// A job that was killed has no end, but its last logged step has a time.
+static void find_jobs(RunView *view) {
+    const json_t *jobs = json_object_get(view->chain, "jobs");
+    for (size_t i = 0; i < json_array_size(jobs); i++) {
+        const json_t *job = json_array_get(jobs, i);
+        const char *state = json_string_at(job, "state");
+        Stint stint = {json_number_at(job, "started"),
+                       json_number_at(job, "ended"),
+                       json_integer_at(job, "first_step"),
+                       json_integer_at(job, "last_step"),
+                       json_string_at(job, "id"),
+                       state && strcmp(state, "COMPLETED") != 0 ? state
+                                                                : json_string_at(job, "outcome")};
+        double next = json_number_at(json_array_get(jobs, i + 1), "started");
+        for (size_t j = 0;
+             !json_object_get(job, "ended") && j < json_array_size(view->history.lines); j++) {
+            const json_t *line = json_array_get(view->history.lines, j);
+            if (json_number_at(line, "time") >= stint.start &&
+                (next == 0 || json_number_at(line, "time") < next)) {
+                stint.end = json_number_at(line, "time");
+                stint.last_step = json_integer_at(line, "step");
+            }
+        }
+        stint.end = fmax(stint.end, stint.start);
+        stint.last_step = size_max(stint.last_step, stint.first_step);
+        if (stint.start > 0)
+            add_stint(view, stint);
+    }
+}
+
+// A logged step stands for those since the one before. NaN if no line has the key.
+static double total_of(const History *history, const char *key) {
+    double total = NAN;
+    double before = 0;
+    for (size_t i = 0; i < json_array_size(history->lines); i++) {
+        const json_t *line = json_array_get(history->lines, i);
+        if (json_is_number(json_object_get(line, key)))
+            total = (isnan(total) ? 0 : total) +
+                    json_number_at(line, key) * fmax(json_number_at(line, "step") - before, 0);
+        before = json_number_at(line, "step");
+    }
+    return total;
+}
+
+static json_t *last_value(const History *history, const char *key) {
+    const json_t *value = json_object_get(history_last(history, key), key);
+    return json_is_number(value) ? json_real(json_number_value(value)) : json_null();
+}
+
+static void add_up(RunView *view) {
+    const History *history = &view->history;
+    double stepping = total_of(history, "step_seconds");
+    view->waiting = fmax(total_of(history, "communication_seconds"), 0);
+    view->idle = fmax(total_of(history, "pipeline_idle_seconds"), 0);
+    view->computing = fmax(stepping - view->waiting - view->idle, 0);
+    for (int64_t i = 0; i < view->stint_count; i++)
+        view->running += view->stints[i].end - view->stints[i].start;
+    view->running = fmax(fmax(view->running, stepping), history->seconds);
+    double hours = view->running > 0 ? view->running / 3600 : NAN;
+    double ranks = fmax(json_number_at(history_last(history, "ranks"), "ranks"),
+                        json_number_at(view->chain, "ranks"));
+    double price = view->chain ? json_number_at(view->chain, "gpu_hours_an_hour")
+                               : json_number_at(view->plan, "gpu_hours") /
+                                     json_number_at(view->plan, "total_hours");
+    double measured = total_of(history, "energy_joules") / 3.6e6;
+    double estimated = json_number_at(view->plan, "estimated_kwh") /
+                       json_number_at(view->plan, "total_hours") * hours;
+    double tokens = total_of(history, "tokens");
+    tokens = isnan(tokens) && history_last(history, "num_tokens")
+                 ? json_number_at(history_last(history, "num_tokens"), "num_tokens")
+                 : tokens;
+    view->totals = json_pack(
+        "{s:o, s:I, s:I, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:I}", "name",
+        json_from_string(view->name), "step",
+        (json_int_t)json_integer_at(history_last(history, "step"), "step"), "steps",
+        (json_int_t)history->steps, "loss", last_value(history, "loss"), "eval_loss",
+        last_value(history, "eval_loss"), "tokens", json_finite(tokens), "tokens_per_second",
+        json_finite(tokens / (isnan(stepping) ? view->running : stepping)), "memory_bytes",
+        last_value(history, "memory_bytes"), "hours", json_finite(hours), "rank_hours",
+        json_finite(ranks > 0 ? ranks * hours : NAN), "gpu_hours",
+        json_finite(price > 0 ? price * hours : NAN), "kwh", json_finite(measured), "estimated_kwh",
+        json_finite(isnan(measured) && estimated > 0 ? estimated : NAN), "starts",
+        (json_int_t)view->stint_count);
+}
+
+bool view_open(RunView *view, const char *path, Error *error) {
+    Chain chain;
+    *view = (RunView){alloc_string(path)};
+    bool ok =
+        chain_open(&chain, path, error) && history_read(&view->history, path, error) &&
+        (json_array_size(view->history.lines) > 0 ||
+         fail_input(
+             error,
+             "%s has no logged step. Name a folder with a metrics.jsonl or a trainer_state.json.",
+             path));
+    view->chain = json_incref(chain.record);
+    view->plan = history_plan(path);
+    chain_close(&chain);
+    if (!ok)
+        return false;
+    find_jobs(view);
+    if (view->stint_count == 0)
+        find_processes(view);
+    add_up(view);
+    return true;
+}
+
+void view_free(RunView *view) {
+    history_free(&view->history);
+    json_decref(view->plan);
+    json_decref(view->chain);
+    json_decref(view->totals);
+    free(view->stints);
+    free(view->name);
+}

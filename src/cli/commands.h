@@ -10,6 +10,7 @@ CommandFunction command_train, command_data, command_eval, command_generate, com
 CommandFunction command_plan, command_tune;
 CommandFunction command_submit, command_status, command_cancel, command_job;
 CommandFunction command_doctor, command_report;
+CommandFunction command_synth;
 
 // Prints one line of JSON on stdout and releases the value.
 void command_print_json(json_t *result);

@@ -43,6 +43,10 @@ static const Command commands[] = {
      "slurm-123.out"},
     {"report", COMMAND_REPORT, command_report, "Write one HTML page about one or several runs.",
      "runs/first runs/second --output report.html"},
+    {"synth", COMMAND_SYNTH, command_synth,
+     "Have other models write training data. The same command resumes.",
+     "--dataset_name seeds.jsonl --roles roles.yaml --output records.jsonl \\\n"
+     "    --base_url http://localhost:8000/v1"},
     {"eval", COMMAND_EVAL, command_eval, "Measure loss and perplexity on a data set.",
      "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
     {"generate", COMMAND_GENERATE, command_generate, "Answer or continue a prompt.",

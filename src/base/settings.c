@@ -45,6 +45,10 @@ bool settings_use_firn(const Settings *settings) {
     return strcmp(settings->stack, "firn") == 0;
 }
 
+bool settings_take_pairs(const Settings *settings) {
+    return strcmp(settings->objective, "dpo") == 0;
+}
+
 bool settings_pretrains(const Settings *settings) {
     return strcmp(settings->objective, "pretrain") == 0;
 }
@@ -291,7 +295,12 @@ static bool parse(Settings *settings, int count, char *const *arguments, Error *
         string_list_free(&flags[i].values);
     }
     free(flags);
-    return ok && settings_read_deepspeed(settings, error);
+    const char *implied = settings->teacher_model_name_or_path ? "distill"
+                          : settings_given(settings, "beta")   ? "dpo"
+                                                               : NULL;
+    return ok && settings_read_deepspeed(settings, error) &&
+           (!implied || settings_given(settings, "objective") ||
+            settings_set(settings, "objective", implied, error));
 }
 
 bool settings_parse(Settings *settings, int count, char *const *arguments, Error *error) {

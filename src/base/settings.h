@@ -24,7 +24,8 @@ typedef enum {
 
 typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
 
-// A string that wasn't given is NULL.
+// A string that wasn't given is NULL. Fields stand by topic, whatever padding that takes.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)
 typedef struct {
     char *model_name_or_path, *model_revision, *adapter_name_or_path, *chat_template_path;
     char *eos_token, *chat_template_date;
@@ -127,6 +128,7 @@ bool settings_given(const Settings *settings, const char *key);
 // which are separated by spaces.
 bool settings_foreign_is(const Settings *settings, const char *key, const char *values);
 bool settings_use_firn(const Settings *settings); // as their stack
+bool settings_take_pairs(const Settings *settings);
 bool settings_pretrains(const Settings *settings);
 // Where tokens and compiled kernels are kept; NULL if there is no such place. The caller frees it.
 char *settings_cache_folder(const Settings *settings);

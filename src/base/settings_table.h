@@ -25,10 +25,11 @@ typedef struct {
     unsigned commands;   // the CommandIds that use it
     const char *initial; // as a user would type it; NULL for none
     const char *help;
-    const char *choices; // separated by spaces; NULL for any
-    double low, high;    // inclusive; checked where high isn't 0
-    bool fixed;          // a run can't go on with another value
-    const char *group;   // set on a group's first setting
+    const char *choices;   // separated by spaces; NULL for any
+    double low, high;      // inclusive; checked where high isn't 0
+    bool fixed;            // a run can't go on with another value
+    const char *objective; // it is fixed only under this one; NULL for all
+    const char *group;     // set on a group's first setting
 } Setting;
 
 // A key of transformers, TRL or PEFT that firn has no setting for.

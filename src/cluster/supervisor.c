@@ -80,10 +80,13 @@ static void conclude(const Chain *chain, json_t *job, const char *outcome) {
     ChainProgress progress = chain_progress(chain->run_folder);
     bool is_orderly = setting_word_in(outcome, "paused TIMEOUT");
     bool asked = json_integer_at(job, "exit_code") == ERROR_STOPPED;
-    bool on_trust = wraps_command(chain) && progress.step == 0 &&
-                    (asked || (is_orderly && progress.files != json_integer_at(job, "files"))) &&
-                    json_array_size(chain_jobs(chain)) <
-                        (size_t)json_integer_at(chain->record, "earlier_jobs") + MOST_JOBS_ON_TRUST;
+    // Before its first checkpoint, firn itself may be busy with DPO's reference.
+    bool has_changed = progress.files != json_integer_at(job, "files");
+    bool on_trust =
+        progress.step == 0 &&
+        (wraps_command(chain) ? asked || (is_orderly && has_changed) : asked && has_changed) &&
+        json_array_size(chain_jobs(chain)) <
+            (size_t)json_integer_at(chain->record, "earlier_jobs") + MOST_JOBS_ON_TRUST;
     json_object_update_new(
         job,
         json_pack("{s:s, s:I, s:b}", "outcome", outcome, "last_step", (json_int_t)progress.step,

@@ -9,7 +9,8 @@ void batch_create(Batch *batch, BatchShape capacity) {
                      .sample_keys = alloc_zeroed(capacity.tokens, sizeof(int32_t)),
                      .sample_starts = alloc_zeroed(capacity.samples + 1, sizeof(int32_t)),
                      .label_rows = alloc_zeroed(capacity.labels, sizeof(int32_t)),
-                     .targets = alloc_zeroed(capacity.labels, sizeof(int32_t))};
+                     .targets = alloc_zeroed(capacity.labels, sizeof(int32_t)),
+                     .members = alloc_zeroed(capacity.samples, sizeof(Member))};
 }
 
 void batch_free(Batch *batch) {
@@ -19,5 +20,6 @@ void batch_free(Batch *batch) {
     free(batch->sample_starts);
     free(batch->label_rows);
     free(batch->targets);
+    free(batch->members);
     *batch = (Batch){0};
 }

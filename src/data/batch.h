@@ -1,12 +1,18 @@
 // A micro-batch on the host: samples end to end, with no padding.
 #pragma once
 
-#include <stdint.h>
+#include "base/span.h"
 
 typedef struct {
     int64_t tokens, samples, labels;
     int64_t longest; // tokens of the longest sample
 } BatchShape;
+
+// A sample in a batch. Only the host knows of it.
+typedef struct {
+    int64_t index; // in its data set
+    Span labels;
+} Member;
 
 typedef struct {
     BatchShape shape, capacity;
@@ -16,6 +22,7 @@ typedef struct {
     int32_t *sample_starts; // [samples + 1]
     int32_t *label_rows;    // [labels], ascending: the tokens whose successor is trained
     int32_t *targets;       // [labels], those successors
+    Member *members;        // [samples]
 } Batch;
 
 void batch_create(Batch *batch, BatchShape capacity);

@@ -49,6 +49,8 @@ static bool find_key(const StringList *paths, const Recipe *recipe, uint64_t *ke
                               settings->completion_only_loss == SWITCH_OFF,
                               settings->skip_bad_records};
     *key = XXH3_64bits(parts, sizeof parts);
+    if (recipe->takes_pairs)
+        *key = random_key(*key, "pairs");
     if (recipe->row_length > 0)
         *key = random_bits(*key, recipe->row_length);
     bool ok = true;

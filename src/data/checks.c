@@ -39,9 +39,12 @@ static void report_losses(const Dataset *dataset) {
         console_notice("columns that are not read: %s", names);
         free(names);
     }
-    if (json_object_get(shapes, shape_name(SHAPE_PAIR)) ||
-        json_object_get(shapes, shape_name(SHAPE_PAIR_IDS)))
-        console_notice("of preference pairs, the chosen side is used.");
+    if (dataset->sides == 2)
+        console_notice("each pair counts as two samples.");
+    else if (json_object_get(shapes, shape_name(SHAPE_PAIR)) ||
+             json_object_get(shapes, shape_name(SHAPE_PAIR_IDS)))
+        console_notice("of preference pairs, the chosen side is used. To train on both, set "
+                       "objective to dpo.");
     if (json_object_get(summary, "documents"))
         console_notice("%s documents are joined and cut into rows; the last %s tokens fill none.",
                        label_count(count_at(summary, "documents")).text,

@@ -19,18 +19,21 @@ static void cut_samples(Dataset *dataset) {
         dataset->lost_labels += labels - sample.labels;
         dataset->unlabelled += labels == 0;
         dataset->cut_away += labels > 0 && sample.labels == 0;
-        if (sample.labels == 0)
-            continue;
         dataset->samples =
             alloc_grow(dataset->samples, &capacity, dataset->count + 1, sizeof sample);
         dataset->samples[dataset->count++] = sample;
+        // A pair goes whole.
+        if (dataset->records % dataset->sides == 0 &&
+            (sample.labels == 0 || dataset->samples[dataset->count - dataset->sides].labels == 0))
+            dataset->count -= dataset->sides;
     }
 }
 
 static bool open_one(Dataset **opened, const char *name, Recipe *recipe, ModelLimits limits,
                      Error *error) {
     Dataset *dataset = *opened = alloc_zeroed(1, sizeof *dataset);
-    *dataset = (Dataset){name, .max_length = recipe->settings->max_length};
+    *dataset = (Dataset){name, .sides = 1 + recipe->takes_pairs,
+                         .max_length = recipe->settings->max_length};
     if (limits.positions > 0 && !settings_given(recipe->settings, "max_length"))
         dataset->max_length = size_min(dataset->max_length, limits.positions);
     recipe->row_length = settings_pretrains(recipe->settings) ? dataset->max_length : 0;
@@ -43,22 +46,26 @@ static bool open_one(Dataset **opened, const char *name, Recipe *recipe, ModelLi
 // Both parts stay in file order.
 static bool hold_out(Splits *splits, const Settings *settings, Error *error) {
     Dataset *train = splits->train;
-    int64_t total = train->count;
+    int64_t sides = train->sides;
+    int64_t total = train->count / sides;
     int64_t wanted = (int64_t)ceil(settings->eval_fraction * (double)total - 1e-9);
     if (wanted >= total)
         return fail_input(error,
                           "eval_fraction leaves nothing of %s to train on. Lower it, or add data.",
                           train->name);
     Dataset *held_out = splits->held_out = alloc_zeroed(1, sizeof *held_out);
-    *held_out = (Dataset){"held out", .samples = alloc_zeroed(size_max(wanted, 1), sizeof(Sample)),
-                          .max_length = train->max_length};
+    *held_out =
+        (Dataset){"held out", .samples = alloc_zeroed(size_max(wanted, 1) * sides, sizeof(Sample)),
+                  .sides = sides, .max_length = train->max_length};
     uint64_t key = random_key(settings->seed, "held out");
     train->count = 0;
     for (int64_t i = 0; i < total; i++) {
-        bool held = random_uniform(key, i) * (double)(total - i) <
-                    (double)(size_max(wanted, 1) - held_out->count);
+        int64_t taken = held_out->count / sides;
+        bool held =
+            random_uniform(key, i) * (double)(total - i) < (double)(size_max(wanted, 1) - taken);
         Dataset *part = held ? held_out : train;
-        part->samples[part->count++] = train->samples[i];
+        for (int64_t side = 0; side < sides; side++)
+            part->samples[part->count++] = train->samples[i * sides + side];
     }
     return true;
 }
@@ -67,7 +74,10 @@ bool splits_open(Splits *splits, const Settings *settings, const Codec *codec, M
                  Error *error) {
     *splits = (Splits){0};
     Columns columns;
-    Recipe recipe = {settings, codec, &columns, limits.vocabulary};
+    Recipe recipe = {settings, codec, &columns, limits.vocabulary, settings_take_pairs(settings)};
+    if (recipe.takes_pairs && settings->packing)
+        return fail_input(error, "packing: DPO's batches count pairs, and no padding is computed "
+                                 "anyway. Remove the key.");
     if (!settings->dataset_name)
         return fail_input(error, "dataset_name is missing. Name a data file, a folder or a glob.");
     if (settings->eval_dataset_name && settings->eval_fraction > 0)

@@ -14,6 +14,7 @@ typedef struct {
     TokenCache cache; // empty for a part of another data set, which must outlive it
     Sample *samples;
     int64_t count;
+    int64_t sides; // 2 where the samples are pairs, the chosen one first; else 1
     int64_t max_length;
     // Of all records, before any were held out:
     int64_t records, truncated;

@@ -225,3 +225,17 @@ void example_free(Example *example) {
     json_decref(example->variables);
     text_free(&example->text);
 }
+
+bool example_read_rejected(Example *rejected, const Example *chosen, bool from_cells,
+                           Error *error) {
+    *rejected = (Example){chosen->shape};
+    memcpy(rejected->fields, chosen->fields, sizeof rejected->fields);
+    rejected->fields[FIELD_CHOSEN] = chosen->fields[FIELD_REJECTED];
+    rejected->fields[FIELD_REJECTED] = chosen->fields[FIELD_CHOSEN];
+    rejected->fields[FIELD_CHOSEN_IDS] = chosen->fields[FIELD_REJECTED_IDS];
+    if (!rejected->fields[chosen->shape == SHAPE_PAIR ? FIELD_CHOSEN : FIELD_CHOSEN_IDS] ||
+        (chosen->shape != SHAPE_PAIR && chosen->shape != SHAPE_PAIR_IDS))
+        return fail_input(error, "objective dpo needs preference pairs: chosen and rejected, or "
+                                 "prompt_ids, chosen_ids and rejected_ids.");
+    return read_shape(rejected, from_cells, error);
+}

@@ -1,6 +1,6 @@
 #include "data/labelling.h"
 
-#include "base/alloc.h"
+#include "base/span.h"
 #include "data/example.h"
 #include "data/messages.h"
 #include "data/sample.h"
@@ -45,9 +45,12 @@ static void add_encoded(Labeller *labeller, int64_t length, const TurnSpan *span
     }
 }
 
+static bool trains_prompts(const Recipe *recipe) {
+    return recipe->settings->completion_only_loss == SWITCH_OFF && !recipe->takes_pairs;
+}
+
 static int64_t untrained_prompt(const Labeller *labeller, const Example *example) {
-    return labeller->recipe->settings->completion_only_loss == SWITCH_OFF ? 0
-                                                                          : example->prompt_length;
+    return trains_prompts(labeller->recipe) ? 0 : example->prompt_length;
 }
 
 static bool label_text(Labeller *labeller, const Text *text, int64_t prompt, Error *error) {
@@ -186,7 +189,7 @@ static bool apply_list(Labeller *labeller, const Example *example, Field field, 
 
 static bool label_example(Labeller *labeller, const Example *example, Error *error) {
     const Codec *codec = labeller->recipe->codec;
-    bool whole = labeller->recipe->settings->completion_only_loss == SWITCH_OFF;
+    bool whole = trains_prompts(labeller->recipe);
     if (example->shape == SHAPE_PAIR_IDS)
         return add_ids(labeller, example, FIELD_PROMPT_IDS, whole, error) &&
                add_ids(labeller, example, FIELD_CHOSEN_IDS, true, error);
@@ -201,6 +204,56 @@ static bool label_example(Labeller *labeller, const Example *example, Error *err
     return example->messages
                ? label_chat(labeller, example, error)
                : label_text(labeller, &example->text, untrained_prompt(labeller, example), error);
+}
+
+// The template writes an end token of its own.
+static void drop_end_token(const Labeller *labeller, Example *example) {
+    const Tokenizer *tokenizer = labeller->recipe->codec->tokenizer;
+    const char *end = tokenizer ? tokenizer_role_token(tokenizer, "eos_token") : NULL;
+    json_t *last = json_array_get(example->messages, json_array_size(example->messages) - 1);
+    const char *content = json_string_at(last, "content");
+    if (!end || !content || !string_ends_with(content, end))
+        return;
+    json_t *shorter = json_copy(last);
+    json_object_set_new(shorter, "content",
+                        json_from_bytes(content, (int64_t)(strlen(content) - strlen(end))));
+    json_array_set_new(example->messages, json_array_size(example->messages) - 1, shorter);
+}
+
+// A prompt's last token may merge with one answer and not with the other. Scoring both sides from
+// the first token that either needs leaves them the same prompt.
+static void align_sides(Labeller *labeller) {
+    int32_t *ids = labeller->ids;
+    int32_t *labels = labeller->labels;
+    int64_t second = labeller->second_side;
+    int64_t prompt = 0;
+    while (prompt < second && second + prompt < labeller->length &&
+           ids[prompt] == ids[second + prompt] && labels[prompt] == IGNORED_LABEL &&
+           labels[second + prompt] == IGNORED_LABEL)
+        prompt++;
+    for (int side = 0; side < 2; side++) {
+        Span tokens =
+            side ? span_between(second + prompt, labeller->length) : span_between(prompt, second);
+        int64_t first = tokens.first;
+        while (first < span_end(tokens) && labels[first] == IGNORED_LABEL)
+            first++;
+        for (int64_t i = tokens.first; first < span_end(tokens) && i < first; i++)
+            labels[i] = ids[i];
+    }
+}
+
+static bool label_pair(Labeller *labeller, Example *chosen, bool from_cells, Error *error) {
+    Example rejected;
+    bool ok = example_read_rejected(&rejected, chosen, from_cells, error);
+    drop_end_token(labeller, chosen);
+    drop_end_token(labeller, &rejected);
+    ok = ok && label_example(labeller, chosen, error);
+    labeller->second_side = labeller->length;
+    ok = ok && label_example(labeller, &rejected, error);
+    if (ok)
+        align_sides(labeller);
+    example_free(&rejected);
+    return ok;
 }
 
 static json_t *parse_record(Labeller *labeller, const char *bytes, int64_t length, Error *error) {
@@ -222,6 +275,11 @@ static bool label_record(Labeller *labeller, const RawRecord *record, const char
                          Example *example, Error *error) {
     if (record->kind == RECORD_BROKEN)
         return fail_input(error, "%.*s", (int)record->length, bytes);
+    if (labeller->recipe->takes_pairs &&
+        (record->kind == RECORD_IDS || record->kind == RECORD_TEXT))
+        return fail_input(
+            error,
+            "objective dpo needs preference pairs, which this kind of file can't hold. Use JSONL.");
     if (record->kind == RECORD_IDS) {
         for (int64_t at = 0; at < record->length; at += sizeof(int32_t))
             add_token(labeller, *(int32_t *)memcpy(&(int32_t){0}, bytes + at, sizeof(int32_t)),
@@ -236,10 +294,12 @@ static bool label_record(Labeller *labeller, const RawRecord *record, const char
     }
     json_t *value = record->cells ? json_incref(record->cells)
                                   : parse_record(labeller, bytes, record->length, error);
-    bool ok = value &&
-              example_read(example, value, record->cells != NULL, labeller->recipe->columns,
-                           &labeller->tally.ignored_columns, error) &&
-              label_example(labeller, example, error);
+    bool ok =
+        value &&
+        example_read(example, value, record->cells != NULL, labeller->recipe->columns,
+                     &labeller->tally.ignored_columns, error) &&
+        (labeller->recipe->takes_pairs ? label_pair(labeller, example, record->cells != NULL, error)
+                                       : label_example(labeller, example, error));
     json_decref(value);
     return ok;
 }
@@ -269,7 +329,12 @@ bool labeller_run(Labeller *labeller, const RawRecord *record, const char *bytes
     bool ok = label_record(labeller, record, bytes + record->start, &example, error) &&
               check_ids(labeller, error);
     if (ok) {
-        sample_store(out, labeller->ids, labeller->labels, labeller->length);
+        int64_t second = labeller->recipe->takes_pairs ? labeller->second_side : 0;
+        if (labeller->recipe->takes_pairs)
+            sample_store(out, labeller->ids, labeller->labels, second);
+        sample_store(out, second ? labeller->ids + second : labeller->ids,
+                     second ? labeller->labels + second : labeller->labels,
+                     labeller->length - second);
         labeller->tally.shapes[example.shape]++;
     }
     example_free(&example);

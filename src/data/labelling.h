@@ -9,6 +9,7 @@ typedef struct {
     const Codec *codec;
     const Columns *columns;
     int64_t vocabulary; // 0 if it isn't known
+    bool takes_pairs;   // each record gives two samples: the chosen side, then the rejected
     int64_t row_length; // to which joined records are cut; 0 keeps them apart
 } Recipe;
 
@@ -29,7 +30,7 @@ typedef struct {
     Tokens tokens;
     RenderedChat chat;
     int32_t *ids, *labels;
-    int64_t length, capacity;
+    int64_t length, capacity, second_side; // where that of a pair starts
 } Labeller;
 
 // Appends the stored form of the sample.

@@ -13,7 +13,8 @@ struct Order {
 
 Order *order_create(const Dataset *dataset, OrderOptions options) {
     Order *order = alloc_zeroed(1, sizeof *order);
-    *order = (Order){dataset, options, {dataset->count}, .shuffled_epoch = -1};
+    *order = (Order){
+        dataset, options, {dataset->count / size_max(dataset->sides, 1)}, .shuffled_epoch = -1};
     if (options.packed_length > 0)
         order->packing =
             packing_create(dataset, options.packed_length, options.shuffle, options.seed);
@@ -51,6 +52,7 @@ static void add_sample(Batch *batch, Sample sample, int64_t index) {
             }
         }
         batch->sample_starts[shape->samples + 1] = (int32_t)(shape->tokens + sample.length);
+        batch->members[shape->samples] = (Member){index, .labels = {shape->labels, sample.labels}};
     }
     *shape = (BatchShape){shape->tokens + sample.length, shape->samples + 1,
                           shape->labels + sample.labels, size_max(shape->longest, sample.length)};
@@ -59,8 +61,9 @@ static void add_sample(Batch *batch, Sample sample, int64_t index) {
 // A batch without arrays only counts.
 static void add_row(const Order *order, int64_t row, Batch *batch) {
     const Packing *packing = &order->packing;
-    if (!packing->starts)
-        add_sample(batch, order->dataset->samples[row], row);
+    int64_t sides = size_max(order->dataset->sides, 1);
+    for (int64_t i = row * sides; !packing->starts && i < (row + 1) * sides; i++)
+        add_sample(batch, order->dataset->samples[i], i);
     for (int64_t i = packing->starts ? packing->starts[row] : 0;
          packing->starts && i < packing->starts[row + 1]; i++)
         add_sample(batch, order->dataset->samples[packing->members[i]], packing->members[i]);
@@ -78,7 +81,7 @@ static int64_t sum_of_largest(int64_t *counts, int64_t largest, int64_t how_many
 }
 
 BatchShape order_worst_batch(const Order *order, int64_t rows) {
-    int64_t largest = size_max(order->dataset->max_length, order->options.packed_length);
+    int64_t largest = 2 * size_max(order->dataset->max_length, order->options.packed_length);
     int64_t *tokens = alloc_zeroed(largest + 1, sizeof(int64_t));
     int64_t *samples = alloc_zeroed(largest + 1, sizeof(int64_t));
     int64_t *labels = alloc_zeroed(largest + 1, sizeof(int64_t));

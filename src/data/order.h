@@ -1,6 +1,6 @@
-// The order in which a data set is trained, counted in rows: a row is one sample, or with packing
-// several that fill up to max_length tokens. Any epoch can be entered anywhere, so a resume
-// needs no state.
+// The order in which a data set is trained, counted in rows: a row is one sample or one pair, or
+// with packing several that fill up to max_length tokens. Any epoch can be entered anywhere, so a
+// resume needs no state.
 #pragma once
 
 #include "data/batch.h"

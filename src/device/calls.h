@@ -122,3 +122,11 @@ static inline void op_summarise_logits(Stream *stream, SummariseLogitsArgs args)
 static inline void op_adamw(Stream *stream, AdamwArgs args) {
     stream_run(stream, &(Op){OP_ADAMW, .adamw = args});
 }
+
+static inline void op_distill(Stream *stream, DistillArgs args) {
+    stream_run(stream, &(Op){OP_DISTILL, .distill = args});
+}
+
+static inline void op_dequantise(Stream *stream, DequantiseArgs args) {
+    stream_run(stream, &(Op){OP_DEQUANTISE, .dequantise = args});
+}

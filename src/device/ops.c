@@ -33,6 +33,8 @@ const char *op_name(OpKind kind) {
         [OP_CROSS_ENTROPY] = "cross_entropy",
         [OP_SUMMARISE_LOGITS] = "summarise_logits",
         [OP_ADAMW] = "adamw",
+        [OP_DISTILL] = "distill",
+        [OP_DEQUANTISE] = "dequantise",
     };
     return names[kind];
 }
@@ -58,8 +60,8 @@ static OpCost delta_rule_cost(const DeltaRuleArgs *args, double passes) {
                     passes * 2 * (bytes(args->q) + bytes(args->v))};
 }
 
-// The layers of sparse and hybrid models.
-static OpCost mixing_cost(const Op *op) {
+// What only some models and objectives need.
+static OpCost special_cost(const Op *op) {
     switch (op->kind) {
     case OP_SCALE_ROWS:
         return traffic(bytes(op->scale_rows.x) + bytes(op->scale_rows.out));
@@ -78,6 +80,10 @@ static OpCost mixing_cost(const Op *op) {
         return traffic(2 * bytes(op->delta_gates.gates));
     case OP_DELTA_GATES_BACKWARD:
         return traffic(3 * bytes(op->delta_gates_backward.d_gates));
+    case OP_DISTILL:
+        return traffic(2 * bytes(op->distill.logits) + bytes(op->distill.d_logits));
+    case OP_DEQUANTISE:
+        return traffic(bytes(op->dequantise.out) + bytes(op->dequantise.blocks));
     case OP_DELTA_RULE:
         return delta_rule_cost(&op->delta_rule, 1);
     case OP_DELTA_RULE_BACKWARD:
@@ -141,6 +147,6 @@ OpCost op_cost(const Op *op) {
     case OP_ADAMW:
         return traffic(8 * bytes(op->adamw.weights) + bytes(op->adamw.rounded));
     default:
-        return mixing_cost(op);
+        return special_cost(op);
     }
 }

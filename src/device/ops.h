@@ -232,7 +232,25 @@ typedef struct {
 typedef struct {
     Tensor summary, logits, targets;
     int64_t first_class;
+    float temperature; // divides the logits first; 0 for none
 } SummariseLogitsArgs;
+
+// The cross-entropy of CrossEntropyArgs, and the KL divergence of a student from its teacher at a
+// temperature T. Both logits are f32, and those of the classes from first_class on. Their summaries
+// are each as in CrossEntropyArgs: the student's, the student's at T, and the teacher's at T.
+// losses[i] is set, and this part's terms of KL(teacher || student) are added to divergences[i].
+// The optional d_logits is set for weights[i] * ((1 - alpha) loss + alpha T^2 divergence).
+typedef struct {
+    Tensor logits, teacher_logits, targets, weights, losses, divergences, d_logits;
+    Tensor summaries[3];
+    int64_t first_class;
+    float alpha, temperature;
+} DistillArgs;
+
+// Unpacks NF4. `blocks` is dense i32, with NF4_WORDS for each NF4_VALUES of the dense `out`.
+typedef struct {
+    Tensor out, blocks;
+} DequantiseArgs;
 
 // PyTorch's AdamW on dense f32 tensors of one size, with the gradient first multiplied by
 // gradient_scale. Leaves the gradient zero, and the optional bf16 `rounded` equal to the weights.
@@ -273,6 +291,8 @@ typedef enum {
     OP_CROSS_ENTROPY,
     OP_SUMMARISE_LOGITS,
     OP_ADAMW,
+    OP_DISTILL,
+    OP_DEQUANTISE,
     OP_KINDS
 } OpKind;
 
@@ -310,6 +330,8 @@ typedef struct {
         CrossEntropyArgs cross_entropy;
         SummariseLogitsArgs summarise_logits;
         AdamwArgs adamw;
+        DistillArgs distill;
+        DequantiseArgs dequantise;
     };
 } Op;
 

@@ -88,6 +88,12 @@ static void post(Exchange *exchange, Lane lane, const Transfer *transfer) {
                   operands->whole);
         return;
     }
+    // Packed words aren't numbers that an operation could copy, so they go as a message too.
+    if (transfer->kind == TRANSFER_GATHER && operands->whole.type == TYPE_I32) {
+        post_receive(exchange, lane, group_rank(group, group.index),
+                     group_part(group, operands->whole));
+        post_send(exchange, lane, group_rank(group, group.index), operands->out);
+    }
     // Each member begins with another peer, so that no link gets all messages at once.
     for (int distance = 1; distance < group.size; distance++) {
         int to = (group.index + distance) % group.size;
@@ -112,7 +118,7 @@ static bool complete_round(Stream *stream, Transfer *transfer) {
         return true;
     Tensor own = group_part(operands->group, operands->whole);
     if (transfer->kind == TRANSFER_GATHER) {
-        if (!is_same_place(own, operands->out))
+        if (!is_same_place(own, operands->out) && own.type != TYPE_I32)
             op_add(stream, (AddArgs){own, operands->out});
         return true;
     }

@@ -18,6 +18,7 @@ typedef struct {
     const ModelConfig *config;
     NumberType type; // of the products
     bool trains;     // the adapter if there is one, else everything
+    bool four_bits;
     int unit;
     bool elsewhere;   // whether the unit belongs to another stage of the pipeline
     char *scope;      // what names start with: model.layers.3.

@@ -54,22 +54,35 @@ int engine_list_ways(const EngineWork *work, bool bf16_is_faster, Way ways[MOST_
     return count;
 }
 
+// Both heads are cut into the same slabs, so that their logits meet.
 bool engine_declare(Engine *engine, const ModelSource *source, const Settings *settings,
-                    bool trains, bool bf16, Error *error) {
+                    const EngineWork *work, bool bf16, Error *error) {
+    const Grid *grid = &engine->mesh->grid;
+    NumberType type = bf16 ? TYPE_BF16 : TYPE_F32;
+    ModelShare share =
+        layout_share(settings, &source->config, grid, work->trains && !source->has_adapter);
+    ModelShare taught =
+        work->teacher ? layout_share(&(Settings){0}, &work->teacher->config, grid, false) : share;
+    share.slabs = taught.slabs = (int)size_max(share.slabs, taught.slabs);
     model_free(engine->model);
-    engine->model = model_create(source, engine->exchange,
-                                 layout_share(settings, &source->config, &engine->mesh->grid,
-                                              trains && !source->has_adapter),
-                                 bf16 ? TYPE_BF16 : TYPE_F32, trains, error);
-    return mesh_agree(engine->mesh, engine->model != NULL, error);
+    model_free(engine->teacher);
+    engine->model = model_create(source, engine->exchange, share, type, work->trains, error);
+    engine->teacher = work->teacher && engine->model ? model_create(work->teacher, engine->exchange,
+                                                                    taught, type, false, error)
+                                                     : NULL;
+    return mesh_agree(engine->mesh, engine->model && (engine->teacher || !work->teacher), error);
 }
 
 void engine_rehearse(Engine *engine, const EngineWork *work, bool recomputes) {
     device_forget(engine->device);
     engine->recomputes = recomputes;
     model_lay_out(engine->model, engine->device, work->positions);
+    if (engine->teacher)
+        model_lay_out(engine->teacher, engine->device, work->positions);
     work->rehearse(engine, work->context);
     store_settle(&engine->model->store);
+    if (engine->teacher)
+        store_settle(&engine->teacher->store);
 }
 
 static void print_memory(const Engine *engine) {
@@ -104,6 +117,8 @@ static bool refuse(const Engine *engine, const Settings *settings, const EngineW
                             "model's weights;");
     if (work->trains && work->recompute == SWITCH_OFF && weights + training < engine->budget)
         error_append(error, " gradient_checkpointing;");
+    if (engine->model->source->has_adapter && !settings->load_in_4bit)
+        error_append(error, " load_in_4bit;");
     if (work->bf16 == SWITCH_OFF)
         error_append(error, " bf16;");
     if (weights + training < engine->budget)
@@ -129,8 +144,10 @@ bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Se
     if (!engine->device)
         return false;
     bool faster = mesh_all(mesh, device_has_bf16(engine->device));
-    if (!setup_check_kernels(mesh, engine->device, &source->config,
-                             allows(work.bf16, faster) ? faster : !faster, work.trains, error))
+    bool bf16 = allows(work.bf16, faster) ? faster : !faster;
+    if (!setup_check_kernels(mesh, engine->device, &source->config, bf16, work.trains, error) ||
+        (work.teacher &&
+         !setup_check_kernels(mesh, engine->device, &work.teacher->config, bf16, false, error)))
         return false;
     engine_attach(engine, mesh, engine->device);
     int64_t budget = engine_budget(engine->device, mesh_ranks_on_node(mesh), settings);
@@ -138,12 +155,15 @@ bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Se
     int count = engine_list_ways(&work, faster, ways);
     Engine smallest = {.most_bytes = INT64_MAX};
     for (int i = 0; i < count; i++) {
-        if (!engine_declare(engine, source, settings, work.trains, ways[i].bf16, error))
+        if (!engine_declare(engine, source, settings, &work, ways[i].bf16, error))
             return false;
         engine_rehearse(engine, &work, ways[i].recompute);
         compare_ranks(engine, budget);
         if (needed_bytes(engine) <= engine->budget)
-            return mesh_agree(mesh, weights_check(engine->model, error), error);
+            return mesh_agree(mesh,
+                              weights_check(engine->model, error) &&
+                                  (!engine->teacher || weights_check(engine->teacher, error)),
+                              error);
         smallest = engine->most_bytes < smallest.most_bytes ? *engine : smallest;
     }
     memcpy(engine->part_bytes, smallest.part_bytes, sizeof smallest.part_bytes);
@@ -179,6 +199,9 @@ void engine_describe(const Engine *engine, const Settings *settings) {
                   label_count(trained).text);
     if (trained > 0)
         print_kinds(model);
+    if (engine->teacher)
+        console_print("teacher  %s, %s parameters", engine->teacher->config->model_type,
+                      label_count(store_count(&engine->teacher->store, NULL, false)).text);
     layout_describe(engine->mesh, settings, model->config);
     console_print("kernels  %s", device_description(engine->device));
     if (engine->mesh->ranks > 1 && !device_is_host(engine->device))
@@ -200,11 +223,13 @@ bool engine_start(Engine *engine, uint64_t seed, bool frozen_only, Error *error)
         error_append(error, ". Set max_memory to what this machine really gives.");
         return false;
     }
-    return weights_load(engine->model, engine->stream, seed, frozen_only, error);
+    return weights_load(engine->model, engine->stream, seed, frozen_only, error) &&
+           (!engine->teacher || weights_load(engine->teacher, engine->stream, seed, false, error));
 }
 
 void engine_detach(Engine *engine) {
     model_free(engine->model);
+    model_free(engine->teacher);
     exchange_free(engine->exchange);
     *engine = (Engine){0};
 }

@@ -12,7 +12,7 @@ struct Engine {
     Device *device;
     Stream *stream;
     Exchange *exchange;
-    Model *model;
+    Model *model, *teacher; // the latter is frozen, and may be NULL
     bool recomputes;
     // Of the rank with the least room to spare: the bytes that tensors take, and may take.
     int64_t part_bytes[MEMORY_PARTS], budget;
@@ -26,6 +26,7 @@ typedef struct {
     // Takes the most memory and issues the largest operations that the caller ever will.
     void (*rehearse)(Engine *engine, void *context);
     void *context;
+    const ModelSource *teacher; // may be NULL
 } EngineWork;
 
 // Chooses the way and checks the weight files, but allocates nothing. Refuses work that can't fit.
@@ -50,7 +51,7 @@ int engine_list_ways(const EngineWork *work, bool bf16_is_faster, Way ways[MOST_
 int64_t engine_budget(const Device *device, int64_t ranks_on_node, const Settings *settings);
 void engine_attach(Engine *engine, Mesh *mesh, Device *device);
 bool engine_declare(Engine *engine, const ModelSource *source, const Settings *settings,
-                    bool trains, bool bf16, Error *error);
+                    const EngineWork *work, bool bf16, Error *error);
 // Afterwards the dry device knows the bytes of each part.
 void engine_rehearse(Engine *engine, const EngineWork *work, bool recomputes);
 void engine_detach(Engine *engine); // leaves the device open

@@ -215,6 +215,7 @@ static void declare_stack(Linear *linear, Builder *builder, LinearSpec spec, Pla
     Parameter stack =
         builder_matrix(builder, (Shape){3, {spec.experts, fused.outputs, spec.inputs}});
     stack.routed = true;
+    stack.four_bits = builder->four_bits;
     *linear = linear_shell(builder, spec);
     if (!builder_is_stored(builder, "mlp.experts.0.gate_proj.weight", false)) {
         stack.placement =

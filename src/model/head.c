@@ -6,12 +6,12 @@
 
 enum { CHUNK_ROWS = 256, MOST_CHUNKS_JOINED = 4 };
 
-// Each has a row for each label, but the summaries, which have two columns.
+// Each has a row for each label, but the summaries, which have two columns for each of their kinds.
 typedef struct {
     Model *model;
     const Pass *pass;
     HeadLoss loss;
-    Tensor normed, d_normed, summaries;
+    Tensor normed, d_normed, teacher_normed, summaries;
     int64_t chunk_rows;
 } Head;
 
@@ -34,69 +34,133 @@ static Tensor rows_of(Tensor tensor, Span chunk) {
     return tensor_rows(tensor, chunk.first, chunk.count);
 }
 
-static Tensor summaries_of(Tensor summaries, Span chunk) {
-    return tensor_cols(summaries, 2 * chunk.first, 2 * chunk.count);
+// The student's, and with a teacher also the student's and the teacher's at the temperature.
+static int count_kinds(const Head *head) {
+    return head->loss.teacher ? 3 : 1;
+}
+
+static Tensor summaries_of(const Head *head, Tensor summaries, int kind, Span chunk) {
+    return tensor_cols(summaries, kind * summaries.cols / count_kinds(head) + 2 * chunk.first,
+                       2 * chunk.count);
+}
+
+// `next` is the slab that will be wanted next, or -1.
+static void acquire_slab(const Head *head, int index, int next) {
+    Model *models[] = {head->model, head->loss.teacher};
+    for (int i = 0; i < 2 && models[i]; i++) {
+        store_acquire(&models[i]->store, models[i]->head.first_unit + index);
+        store_prefetch(&models[i]->store, next < 0 || next == models[i]->slabs
+                                              ? NO_UNIT
+                                              : models[i]->head.first_unit + next);
+    }
+}
+
+static void release_slab(const Head *head, int index) {
+    Model *models[] = {head->model, head->loss.teacher};
+    for (int i = 0; i < 2 && models[i]; i++)
+        store_release(&models[i]->store, models[i]->head.first_unit + index);
+}
+
+typedef struct {
+    Tensor student, teacher;
+    Tensor targets;
+    int64_t first_class;
+} Logits;
+
+static Logits project_chunk(const Head *head, int index, Span chunk) {
+    Slab slab = table_slab(head->model->head, index);
+    Logits logits = {project(head->pass, slab, rows_of(head->normed, chunk)),
+                     .targets = rows_of(head->pass->targets, chunk),
+                     .first_class = slab.words.first};
+    if (head->loss.teacher)
+        logits.teacher = project(head->pass, table_slab(head->loss.teacher->head, index),
+                                 rows_of(head->teacher_normed, chunk));
+    return logits;
+}
+
+static void summarise(const Head *head, Logits logits, Tensor row, Span columns) {
+    for (int kind = 0; kind < count_kinds(head); kind++)
+        op_summarise_logits(head->pass->stream,
+                            (SummariseLogitsArgs){summaries_of(head, row, kind, columns),
+                                                  kind == 2 ? logits.teacher : logits.student,
+                                                  logits.targets, logits.first_class,
+                                                  kind > 0 ? head->loss.temperature : 0});
 }
 
 static void summarise_slabs(Head *head) {
     const Pass *pass = head->pass;
-    Model *model = head->model;
+    int slabs = head->model->slabs;
     Group tensor = pass->grid->tensor;
-    head->summaries = scratch(pass, TYPE_F32, tensor.size * model->slabs, 2 * head->normed.rows);
+    head->summaries =
+        scratch(pass, TYPE_F32, tensor.size * slabs, 2 * head->normed.rows * count_kinds(head));
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    for (int i = 0; i < model->slabs; i++) {
-        Slab slab = table_slab(model->head, i);
-        Tensor own = tensor_rows(group_part(tensor, head->summaries), i, 1);
-        store_acquire(&model->store, slab.unit);
-        store_prefetch(&model->store, i + 1 < model->slabs ? slab.unit + 1 : NO_UNIT);
+    for (int i = 0; i < slabs; i++) {
+        acquire_slab(head, i, i + 1);
         for (Span chunk = chunk_at(head, 0); chunk.count > 0;
              chunk = chunk_at(head, span_end(chunk))) {
-            op_summarise_logits(pass->stream, (SummariseLogitsArgs){
-                                                  summaries_of(own, chunk),
-                                                  project(pass, slab, rows_of(head->normed, chunk)),
-                                                  rows_of(pass->targets, chunk), slab.words.first});
+            summarise(head, project_chunk(head, i, chunk),
+                      tensor_rows(group_part(tensor, head->summaries), i, 1), chunk);
             device_rewind(pass->device, MEMORY_SCRATCH, mark);
         }
-        store_release(&model->store, slab.unit);
+        release_slab(head, i);
     }
     exchange_gather(pass->exchange, tensor, head->summaries);
 }
 
-static Tensor summarise_chunk(const Pass *pass, const CrossEntropyArgs *args) {
+// Sets the chunk's losses, and the optional gradient of its logits.
+static void take_loss(const Head *head, Logits logits, Span chunk, Tensor d_logits) {
+    const Pass *pass = head->pass;
+    const HeadLoss *loss = &head->loss;
     Group tensor = pass->grid->tensor;
-    Tensor summaries = scratch(pass, TYPE_F32, tensor.size, 2 * args->logits.rows);
-    op_summarise_logits(pass->stream,
-                        (SummariseLogitsArgs){group_part(tensor, summaries), args->logits,
-                                              args->targets, args->first_class});
-    exchange_gather(pass->exchange, tensor, summaries);
-    return summaries;
+    Tensor all = head->summaries;
+    Span columns = chunk;
+    if (!tensor_exists(all) && (tensor.size > 1 || loss->teacher)) {
+        all = scratch(pass, TYPE_F32, tensor.size, 2 * chunk.count * count_kinds(head));
+        columns.first = 0;
+        summarise(head, logits, group_part(tensor, all), columns);
+        exchange_gather(pass->exchange, tensor, all);
+    }
+    Tensor weights = tensor_exists(d_logits) ? rows_of(loss->weights, chunk) : (Tensor){0};
+    if (loss->teacher)
+        op_distill(pass->stream, (DistillArgs){logits.student,
+                                               logits.teacher,
+                                               logits.targets,
+                                               weights,
+                                               rows_of(loss->losses, chunk),
+                                               rows_of(loss->divergences, chunk),
+                                               d_logits,
+                                               {summaries_of(head, all, 0, columns),
+                                                summaries_of(head, all, 1, columns),
+                                                summaries_of(head, all, 2, columns)},
+                                               logits.first_class,
+                                               loss->alpha,
+                                               loss->temperature});
+    else
+        op_cross_entropy(
+            pass->stream,
+            (CrossEntropyArgs){logits.student, logits.targets, weights,
+                               rows_of(loss->losses, chunk), d_logits,
+                               tensor_exists(all) ? summaries_of(head, all, 0, columns) : all,
+                               logits.first_class});
 }
 
-static void chunk_loss(const Head *head, Slab slab, Span chunk, bool accumulate) {
+static void chunk_loss(const Head *head, int index, Span chunk) {
     const Pass *pass = head->pass;
-    Tensor normed = rows_of(head->normed, chunk);
-    CrossEntropyArgs args = {.logits = project(pass, slab, normed),
-                             .targets = rows_of(pass->targets, chunk),
-                             .losses = rows_of(head->loss.losses, chunk),
-                             .first_class = slab.words.first};
-    if (tensor_exists(head->summaries))
-        args.summaries = summaries_of(head->summaries, chunk);
-    else if (pass->grid->tensor.size > 1)
-        args.summaries = summarise_chunk(pass, &args);
-    if (!tensor_exists(head->d_normed)) {
-        op_cross_entropy(pass->stream, args);
-        return;
-    }
-    args.weights = rows_of(head->loss.weights, chunk);
-    args.d_logits = scratch(pass, pass->type, chunk.count, slab.words.count);
-    op_cross_entropy(pass->stream, args);
-    if (slab.weights->trains)
+    Slab slab = table_slab(head->model->head, index);
+    Logits logits = project_chunk(head, index, chunk);
+    bool trains = tensor_exists(head->d_normed);
+    Tensor d_logits =
+        trains ? scratch(pass, pass->type, chunk.count, slab.words.count) : (Tensor){0};
+    take_loss(head, logits, chunk, d_logits);
+    if (trains && slab.weights->trains)
+        op_matmul(pass->stream, (MatmulArgs){parameter_gradient(slab.weights), d_logits,
+                                             rows_of(head->normed, chunk), .a_transposed = true,
+                                             .accumulate = true, .scale = 1});
+    if (trains)
         op_matmul(pass->stream,
-                  (MatmulArgs){parameter_gradient(slab.weights), args.d_logits, normed,
-                               .a_transposed = true, .accumulate = true, .scale = 1});
-    op_matmul(pass->stream,
-              (MatmulArgs){rows_of(head->d_normed, chunk), args.d_logits,
-                           parameter_value(slab.weights), .accumulate = accumulate, .scale = 1});
+                  (MatmulArgs){rows_of(head->d_normed, chunk), d_logits,
+                               parameter_value(slab.weights),
+                               .accumulate = index + 1 < head->model->slabs, .scale = 1});
 }
 
 static void slab_loss(const Head *head, int index) {
@@ -106,21 +170,21 @@ static void slab_loss(const Head *head, int index) {
     Slab slab = table_slab(model->head, index);
     bool trains = tensor_exists(head->d_normed);
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    store_acquire(store, slab.unit);
+    acquire_slab(head, index, trains || head->loss.teacher ? index - 1 : -1);
     if (trains) {
         store_prefetch(store, index > 0
-                                  ? slab.unit - 1
+                                  ? NO_UNIT
                                   : model_first_backward_unit(model, pass, model->branch_count));
         store_open_gradients(store, slab.unit);
     }
     for (Span chunk = chunk_at(head, 0); chunk.count > 0; chunk = chunk_at(head, span_end(chunk))) {
-        chunk_loss(head, slab, chunk, index + 1 < model->slabs);
+        chunk_loss(head, index, chunk);
         device_rewind(pass->device, MEMORY_SCRATCH, mark);
     }
     bool embedding_follows = model->config->tied_head && pass->grid->pipeline.size == 1;
     if (trains)
         store_close_gradients(store, slab.unit, pass->is_final && !embedding_follows);
-    store_release(store, slab.unit);
+    release_slab(head, index);
 }
 
 static void norm_and_scatter_backward(const Head *head, Tensor labelled) {
@@ -136,26 +200,62 @@ static void norm_and_scatter_backward(const Head *head, Tensor labelled) {
         exchange_reduce(pass->exchange, (Reduction){tensor, d_all, head->loss.d_hidden});
 }
 
+// Returns the rows before the norm. The resident unit must be acquired.
+static Tensor norm_labelled(const Model *model, const Pass *pass, Tensor hidden, Tensor normed) {
+    Tensor labelled = scratch(pass, TYPE_F32, normed.rows, normed.cols);
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    op_gather_rows(pass->stream, (GatherRowsArgs){labelled, pass_all_tokens(pass, TYPE_F32, hidden),
+                                                  pass->label_rows});
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+    norm_forward(&model->head_norm, pass, labelled, normed);
+    return labelled;
+}
+
+static void prepare_teacher(Head *head) {
+    const Pass *pass = head->pass;
+    Model *teacher = head->loss.teacher;
+    head->teacher_normed =
+        scratch(pass, pass->type, head->normed.rows, head->loss.teacher_hidden.cols);
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    store_acquire(&teacher->store, RESIDENT_UNIT);
+    norm_labelled(teacher, pass, head->loss.teacher_hidden, head->teacher_normed);
+    store_release(&teacher->store, RESIDENT_UNIT);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+    op_zero(pass->stream, (ZeroArgs){head->loss.divergences});
+}
+
+// The last slab is still there, and with the summaries any one gives the cross-entropy.
+static void take_slabs(const Head *head) {
+    int slabs = head->model->slabs;
+    for (int i = slabs - 1;
+         i >= (tensor_exists(head->d_normed) || head->loss.teacher ? 0 : slabs - 1); i--)
+        slab_loss(head, i);
+}
+
 void head_loss(Model *model, const Pass *pass, HeadLoss loss) {
     bool trains = tensor_exists(loss.d_hidden);
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
-    Tensor labelled = scratch(pass, TYPE_F32, pass->shape.labels, loss.hidden.cols);
-    Head head = {model, pass, loss, scratch(pass, pass->type, labelled.rows, labelled.cols),
+    Head head = {model, pass, loss, scratch(pass, pass->type, pass->shape.labels, loss.hidden.cols),
                  .chunk_rows = CHUNK_ROWS * size_min(model->slabs, MOST_CHUNKS_JOINED)};
-    if (trains)
-        head.d_normed = scratch(pass, TYPE_F32, labelled.rows, labelled.cols);
-    int64_t before_gathering = device_mark(pass->device, MEMORY_SCRATCH);
-    op_gather_rows(
-        pass->stream,
-        (GatherRowsArgs){labelled, pass_all_tokens(pass, TYPE_F32, loss.hidden), pass->label_rows});
-    device_rewind(pass->device, MEMORY_SCRATCH, before_gathering);
     store_acquire(&model->store, RESIDENT_UNIT);
-    norm_forward(&model->head_norm, pass, labelled, head.normed);
+    Tensor labelled = norm_labelled(model, pass, loss.hidden, head.normed);
+    if (loss.teacher)
+        prepare_teacher(&head);
     if (model->slabs > 1)
         summarise_slabs(&head);
-    // The last slab is still there, and with the summaries any one gives the losses.
-    for (int i = model->slabs - 1; i >= (trains ? 0 : model->slabs - 1); i--)
-        slab_loss(&head, i);
+    // A frozen head's gradient can be weighed afterwards, which saves a pass over the logits.
+    bool weighs_first = trains && loss.weigh && model->head.first->trains;
+    if (weighs_first) {
+        take_slabs(&head);
+        loss.weigh(loss.context);
+    }
+    if (trains)
+        head.d_normed = scratch(pass, TYPE_F32, labelled.rows, labelled.cols);
+    take_slabs(&head);
+    if (trains && loss.weigh && !weighs_first) {
+        loss.weigh(loss.context);
+        op_scale_rows(pass->stream, (ScaleRowsArgs){head.d_normed, head.d_normed, loss.weights});
+    }
     if (trains)
         norm_and_scatter_backward(&head, labelled);
     store_release(&model->store, RESIDENT_UNIT);

@@ -55,6 +55,15 @@ static bool check_layout(Layout *layout, int ranks, const ModelConfig *config, E
     return check_tensor(layout->tensor, config, error);
 }
 
+bool layout_suits_teacher(Layout layout, const ModelConfig *config, Error *error) {
+    layout.expert = config->experts.count > 0 ? layout.expert : 1;
+    return check_layout(&layout, layout.data * layout.tensor * layout.pipeline, config, error) ||
+           fail_input(
+               error,
+               "the layout doesn't suit the teacher: %.1000s. Choose one that suits both models.",
+               (Error[]) { *error } -> message);
+}
+
 bool layout_is_possible(Layout *layout, int ranks, const ModelConfig *config) {
     Error unused;
     return check_layout(layout, ranks, config, &unused);
@@ -184,7 +193,7 @@ static int count_slabs(const ModelConfig *config, Layout layout, bool trains_all
 ModelShare layout_share(const Settings *settings, const ModelConfig *config, const Grid *grid,
                         bool trains_all) {
     return (ModelShare){stage_blocks(settings, config, grid->pipeline),
-                        count_slabs(config, grid->layout, trains_all)};
+                        count_slabs(config, grid->layout, trains_all), settings->load_in_4bit};
 }
 
 void layout_describe(const Mesh *mesh, const Settings *settings, const ModelConfig *config) {

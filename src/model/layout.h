@@ -6,6 +6,8 @@
 
 // Sets the mesh's grid, or refuses. It needs no other rank.
 bool layout_arrange(Mesh *mesh, const Settings *settings, const ModelConfig *config, Error *error);
+// The same for a teacher, which may do without experts.
+bool layout_suits_teacher(Layout layout, const ModelConfig *config, Error *error);
 // Whether it suits the model. Sets layout->data.
 bool layout_is_possible(Layout *layout, int ranks, const ModelConfig *config);
 // In a layout that was accepted.

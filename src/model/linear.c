@@ -7,6 +7,8 @@ static Parameter weight_of(const Builder *builder, const LinearSpec *spec, const
     Parameter weight =
         builder_matrix(builder, spec->transposed ? (Shape){2, {spec->inputs, part->outputs}}
                                                  : (Shape){2, {part->outputs, spec->inputs}});
+    weight.four_bits = builder->four_bits && !spec->is_router;
+    weight.blocks_follow_cols = spec->transposed;
     if (spec->deviation > 0)
         weight.start.scale = (float)spec->deviation;
     weight.placement = spec->input_cut.count > 0 ? (Placement){spec->input_cut, !spec->transposed}
@@ -122,6 +124,19 @@ static Tensor all_weights(const Linear *linear, Tensor first) {
     return first;
 }
 
+// With the weights as args.b. Packed ones are unpacked for the moment.
+static void multiply_by_weights(const Linear *linear, const Pass *pass, MatmulArgs args) {
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    args.b = all_weights(linear, parameter_value(linear->weight));
+    if (args.b.type == TYPE_I32) {
+        Tensor blocks = args.b;
+        args.b = device_take(pass->device, MEMORY_SCRATCH, pass->type, blocks.rows, linear->inputs);
+        op_dequantise(pass->stream, (DequantiseArgs){args.b, blocks});
+    }
+    multiply(pass, args);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
+}
+
 static Tensor all_biases(const Linear *linear, Tensor first) {
     if (tensor_exists(first))
         first.cols = first.stride = linear->outputs;
@@ -192,10 +207,10 @@ Tensor linear_forward(const Linear *linear, const Pass *pass, Tensor x, Tensor y
                                     parameter_value(adapter->b), .b_transposed = true,
                                     .scale = adapter->scale});
     }
-    multiply(pass,
-             (MatmulArgs){y, x, all_weights(linear, parameter_value(linear->weight)),
-                          all_biases(linear, parameter_value(linear->bias)),
-                          .b_transposed = !linear->transposed, .accumulate = adapted, .scale = 1});
+    multiply_by_weights(
+        linear, pass,
+        (MatmulArgs){y, x, .bias = all_biases(linear, parameter_value(linear->bias)),
+                     .b_transposed = !linear->transposed, .accumulate = adapted, .scale = 1});
     return narrowed;
 }
 
@@ -248,7 +263,8 @@ void linear_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor na
                     (SumRowsArgs){all_biases(linear, parameter_gradient(linear->bias)), d_y});
     if (linear->adapter_count > 0)
         adapters_backward(linear, pass, x, narrowed, d_y, d_x, accumulate);
-    multiply(pass, (MatmulArgs){d_x, d_y, all_weights(linear, parameter_value(linear->weight)),
-                                .b_transposed = linear->transposed,
-                                .accumulate = accumulate || linear->adapter_count > 0, .scale = 1});
+    multiply_by_weights(linear, pass,
+                        (MatmulArgs){d_x, d_y, .b_transposed = linear->transposed,
+                                     .accumulate = accumulate || linear->adapter_count > 0,
+                                     .scale = 1});
 }

@@ -17,7 +17,7 @@ Model *model_create(const ModelSource *source, Exchange *exchange, ModelShare sh
     store_create(&model->store, exchange,
                  model->first_branch_unit + (int)model->branch_count + share.slabs);
     model->branches = alloc_zeroed(model->branch_count, sizeof *model->branches);
-    Builder builder = {&model->store, source, model->config, type, trains};
+    Builder builder = {&model->store, source, model->config, type, trains, share.four_bits};
     architecture_declare(model, &builder);
     builder_list_targets(&builder, &model->adapter_targets);
     bool ok = builder_check_targets(&builder, error);

@@ -26,6 +26,7 @@ Slab table_slab(Table table, int index);
 typedef struct {
     Span blocks;
     int slabs;
+    bool four_bits;
 } ModelShare;
 
 typedef struct {
@@ -83,6 +84,13 @@ typedef struct {
     Tensor hidden;
     Tensor losses;            // f32 [labels,1], set
     Tensor weights, d_hidden; // to train: each label's share of the loss, and the gradient, set
+    // Optional: replaces the weights, which until then are ones, once the losses are known.
+    void (*weigh)(void *context);
+    void *context;
+    // To distil; see DistillArgs. The divergences are set to this tensor rank's terms.
+    Model *teacher;
+    Tensor teacher_hidden, divergences;
+    float alpha, temperature;
 } HeadLoss;
 
 // On the last stage: the head and the cross-entropy, a chunk of label rows at a time.

@@ -1,5 +1,7 @@
 #include "model/parameters.h"
 
+#include "base/nf4.h"
+
 void store_create(ParameterStore *store, Exchange *exchange, int units) {
     *store = (ParameterStore){exchange, &exchange_mesh(exchange)->grid,
                               .units = alloc_zeroed(units, sizeof(Unit)), .unit_count = units};
@@ -41,6 +43,21 @@ static void note_repeats(const Parameter *parameter) {
     }
 }
 
+static bool is_whole_blocks(const Parameter *parameter) {
+    const Placement *placement = &parameter->placement;
+    bool is_whole =
+        parameter->four_bits && !parameter->blocks_follow_cols && placement->cols % NF4_VALUES == 0;
+    for (int i = 0; placement->cuts_cols && i < placement->cut.count; i++)
+        is_whole &= (placement->cut.slices[i].span.first | placement->cut.slices[i].span.count) %
+                        NF4_VALUES ==
+                    0;
+    return is_whole;
+}
+
+static int64_t stored(const Parameter *parameter, int64_t elements) {
+    return parameter->type == TYPE_I32 ? elements / NF4_VALUES * NF4_WORDS : elements;
+}
+
 static void place(ParameterStore *store, Unit *unit, Parameter *parameter) {
     Bucket *bucket = find_bucket(store, unit,
                                  (Bucket){parameter->type, parameter->trains,
@@ -51,13 +68,15 @@ static void place(ParameterStore *store, Unit *unit, Parameter *parameter) {
     parameter->bucket = bucket;
     parameter->first =
         parameter->joined ? bucket->count : size_round_up(bucket->count, PARAMETER_ALIGNMENT);
-    bucket->count = parameter->first + placement_count(&parameter->placement);
-    note_repeats(parameter);
+    bucket->count = parameter->first + stored(parameter, placement_count(&parameter->placement));
+    if (parameter->trains)
+        note_repeats(parameter);
 }
 
 Parameter *store_add(ParameterStore *store, int unit, Parameter parameter) {
     placement_complete(&parameter.placement, store->grid, shape_count(parameter.shape),
                        parameter.shape.sizes[parameter.shape.dimensions - 1]);
+    parameter.type = is_whole_blocks(&parameter) ? TYPE_I32 : parameter.type;
     if (!parameter.elsewhere)
         place(store, &store->units[unit], &parameter);
     store->parameters =
@@ -106,7 +125,7 @@ void store_free(ParameterStore *store) {
 static Tensor matrix_in(const Parameter *parameter, Tensor bucket) {
     int64_t cols = placement_cols(&parameter->placement);
     return tensor_view(bucket, parameter->first, placement_count(&parameter->placement) / cols,
-                       cols);
+                       stored(parameter, cols));
 }
 
 Tensor parameter_value(const Parameter *parameter) {
@@ -123,7 +142,8 @@ Tensor parameter_gradient(const Parameter *parameter) {
 
 static Span elements_in(const Parameter *parameter, Span of_bucket) {
     of_bucket.first -= parameter->first;
-    return span_overlap(of_bucket, (Span){0, placement_count(&parameter->placement)});
+    return span_overlap(of_bucket,
+                        (Span){0, stored(parameter, placement_count(&parameter->placement))});
 }
 
 Span parameter_owned(const Parameter *parameter) {

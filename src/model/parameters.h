@@ -55,6 +55,10 @@ struct Parameter {
     Shape shape; // as it is stored
     NumberType type;
     bool trains, decays, in_adapter, routed, tied;
+    // Its values are rounded to NF4, in blocks along a file's rows, or else its columns. Where the
+    // rank's share is whole blocks, it is stored so: its type is then i32, and its bucket counts
+    // words.
+    bool four_bits, blocks_follow_cols;
     bool joined;    // follows the parameter before it without a gap, so that one product takes both
     bool elsewhere; // this rank holds nothing of it, and it has no bucket
     Placement placement;
@@ -107,7 +111,7 @@ void store_free(ParameterStore *store);
 Tensor parameter_value(const Parameter *parameter);
 Tensor parameter_gradient(const Parameter *parameter);
 
-// For loading and saving, in the numbering of the rank's elements of the parameter.
+// For loading and saving, in the numbering of the rank's elements, or words, of the parameter.
 Span parameter_owned(const Parameter *parameter);
 Span parameter_shard(const Parameter *parameter);
 // [1, count] of the owned elements. A frozen master is the value.

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/console.h"
+#include "base/nf4.h"
 #include "base/random.h"
 
 #include <math.h>
@@ -164,6 +165,55 @@ static Span file_extent(const ElementRuns *runs) {
     return span_between(first, end);
 }
 
+// `values` are the file's from `first` on. A shard may begin or end inside a block.
+static bool upload_packed(const Parameter *parameter, const ElementRuns *runs, int64_t first,
+                          const float *values, Stream *stream, Error *error) {
+    uint32_t *words = alloc_resize(NULL, runs->elements / NF4_VALUES * NF4_WORDS, sizeof *words);
+    int64_t *sources = alloc_resize(NULL, runs->elements / NF4_VALUES, sizeof *sources);
+    int64_t blocks = 0;
+    for (int64_t i = 0; i < runs->count; i++)
+        for (int64_t j = 0; j < runs->items[i].count; j += NF4_VALUES)
+            sources[blocks++] = runs->items[i].file_first - first + j;
+#pragma omp parallel for if (blocks > 1024)
+    for (int64_t i = 0; i < blocks; i++)
+        nf4_pack(values + sources[i], words + i * NF4_WORDS);
+    const uint32_t *next = words;
+    for (int64_t i = 0; i < runs->count;) {
+        Span local;
+        i += runs_stretch(runs, i, &local);
+        local = (Span){local.first / NF4_VALUES * NF4_WORDS, local.count / NF4_VALUES * NF4_WORDS};
+        Span owned = span_overlap(local, parameter_owned(parameter));
+        op_upload(stream, (UploadArgs){parameter_range(parameter, COPY_VALUE, owned),
+                                       next + owned.first - local.first});
+        next += local.count;
+    }
+    bool ok = stream_wait(stream, error);
+    free(words);
+    free(sources);
+    return ok;
+}
+
+// bitsandbytes turns GPT-2's matrices round before it cuts them into blocks.
+static void round_to_four_bits(const Parameter *parameter, float *values, int64_t count) {
+    int64_t cols = parameter->blocks_follow_cols ? parameter->shape.sizes[1] : 1;
+    int64_t rows = count / cols;
+#pragma omp parallel for if (count > BLOCK / 4)
+    for (int64_t first = 0; first < count; first += NF4_VALUES) {
+        float block[NF4_VALUES];
+        int64_t size = size_min(NF4_VALUES, count - first);
+        for (int64_t i = 0; i < size; i++)
+            block[i] = values[(first + i) % rows * cols + (first + i) / rows];
+        nf4_round(block, size);
+        for (int64_t i = 0; i < size; i++)
+            values[(first + i) % rows * cols + (first + i) / rows] = block[i];
+    }
+}
+
+static Span whole_blocks(Span span, int64_t unit) {
+    return span_between(span.first / unit * NF4_VALUES,
+                        size_divide_up(span_end(span), unit) * NF4_VALUES);
+}
+
 // The owned elements: from `stored`, or at random if that is NULL.
 static bool fill_slab(const Parameter *parameter, Copy copy, const StoredTensor *stored,
                       uint64_t seed, Stream *stream, Error *error) {
@@ -171,19 +221,31 @@ static bool fill_slab(const Parameter *parameter, Copy copy, const StoredTensor 
     Span owned = parameter_owned(parameter);
     if (owned.count == 0)
         return true;
-    float *values = alloc_resize(NULL, size_min(total, BLOCK), sizeof *values);
+    bool is_packed = parameter->type == TYPE_I32;
+    bool is_turned = parameter->four_bits && parameter->blocks_follow_cols;
+    int64_t block = is_turned ? total : BLOCK;
+    float *values = alloc_resize(NULL, size_min(total, block), sizeof *values);
     ElementRuns runs = {0};
     bool ok = true;
-    for (int64_t first = 0; ok && first < total; first += BLOCK) {
-        placement_select(&parameter->placement, (Selection){{first, BLOCK}, owned}, &runs);
+    for (int64_t first = 0; ok && first < total; first += block) {
+        placement_select(
+            &parameter->placement,
+            (Selection){{first, block}, is_packed ? whole_blocks(owned, NF4_WORDS) : owned}, &runs);
         if (runs.count == 0)
             continue;
         Span extent = file_extent(&runs);
+        if (parameter->four_bits)
+            extent = is_turned ? (Span){0, total}
+                               : span_overlap(whole_blocks(extent, NF4_VALUES), (Span){0, total});
         if (stored)
             ok = stored_tensor_read(stored, extent.first, extent.count, TYPE_F32, values, error);
         else
             draw(parameter, seed, extent.first, extent.count, values);
-        ok = ok && upload(parameter, copy, &runs, extent.first, values, stream, error);
+        if (ok && parameter->four_bits && !is_packed)
+            round_to_four_bits(parameter, values, extent.count);
+        ok =
+            ok && (is_packed ? upload_packed(parameter, &runs, extent.first, values, stream, error)
+                             : upload(parameter, copy, &runs, extent.first, values, stream, error));
     }
     free(runs.items);
     free(values);

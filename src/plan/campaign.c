@@ -72,7 +72,13 @@ Campaign campaign_plan(const Planner *planner, const Estimate *estimate) {
         !planner->stack && settings.save_interval > 0
             ? stepping / fmax(settings.save_interval, estimate->step_seconds)
             : 0);
-    double work = stepping + evaluating_seconds(planner, &schedule, estimate->step_seconds) +
+    // DPO's reference is a forward pass over the first epoch.
+    double reference =
+        settings_take_pairs(&settings)
+            ? (double)size_min(schedule.steps, schedule.epoch_steps) * estimate->step_seconds / 3
+            : 0;
+    double work = stepping + reference +
+                  evaluating_seconds(planner, &schedule, estimate->step_seconds) +
                   saves * campaign.save_seconds;
     double each_job = site->startup + campaign.save_seconds;
     double useful = fmax(usable_share * planner->time_limit - each_job, estimate->step_seconds);

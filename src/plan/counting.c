@@ -84,7 +84,9 @@ static Engine *declare(Counter *counter, int place, Arrangement arrangement, int
     exchange_imagine(rank->engine.exchange,
                      (TransferClock){counter, start_transfer, await_transfer});
     const Planner *planner = counter->planner;
-    return engine_declare(&rank->engine, &planner->source, planner->settings, true,
+    EngineWork work = {.trains = true,
+                       .teacher = planner->teacher.folder ? &planner->teacher : NULL};
+    return engine_declare(&rank->engine, &planner->source, planner->settings, &work,
                           arrangement.bf16, error)
                ? &rank->engine
                : NULL;
@@ -95,11 +97,14 @@ static int64_t count_memory(Planner *planner, Engine *engine, Arrangement arrang
     Feed training = {
         .worst = worst.training, .trains = true, .most_batches = arrangement.accumulation};
     Feed held_out = {.worst = worst.held_out};
-    Rehearsal rehearsal = {planner->settings, &training, &held_out};
+    Feed reference = {.worst = settings_take_pairs(planner->settings) ? worst.training
+                                                                      : (BatchShape){0}};
+    Rehearsal rehearsal = {planner->settings, &training, &held_out, &reference, &planner->teacher};
     EngineWork work = rehearsal_work(&rehearsal);
     engine_rehearse(engine, &work, arrangement.recomputes);
     feed_free(&training);
     feed_free(&held_out);
+    feed_free(&reference);
     return device_total_bytes(engine->device);
 }
 
@@ -114,8 +119,8 @@ static BatchShape round_shape(TypicalBatch typical) {
 static StageTime count_time(Counter *counter, Engine *engine, BatchShape typical) {
     Pipeline pipeline;
     StepTime clock = {0};
-    Goal goal = {.trains = true};
-    pipeline_rehearse(&pipeline, engine, typical, 1, true);
+    Goal goal = {.trains = true, .objective = objective_create(counter->planner->settings)};
+    pipeline_rehearse(&pipeline, engine, typical, 1, goal);
     store_settle(&engine->model->store);
     read_clock(counter, &clock);
     stream_watch(engine->stream, count_operation, counter);

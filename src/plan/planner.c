@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include "model/layout.h"
+#include "train/objective.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -92,6 +93,8 @@ bool planner_open(Planner *planner, Settings *settings, Error *error) {
     Mesh mesh = {.ranks = (int)(planner->ranks / planner->context)};
     source_plan_adapter(&planner->source, settings);
     if (!layout_arrange(&mesh, settings, &planner->source.config, error) ||
+        !objective_open(&planner->teacher, settings, &planner->source, mesh.grid.layout, true,
+                        error) ||
         !counter_open(planner, error) ||
         !workload_open(&planner->workload, settings, &planner->source, error))
         return false;
@@ -115,8 +118,16 @@ void planner_close(Planner *planner) {
     counter_close(planner->counter);
     workload_close(&planner->workload);
     source_close(&planner->source);
+    source_close(&planner->teacher);
     site_close(&planner->site);
     *planner = (Planner){0};
+}
+
+bool planner_allows(const Planner *planner, Layout *layout, int64_t ranks) {
+    Error unused;
+    return layout_is_possible(layout, (int)ranks, &planner->source.config) &&
+           (!planner->teacher.folder ||
+            layout_suits_teacher(*layout, &planner->teacher.config, &unused));
 }
 
 bool planner_is_calibrated(const Planner *planner) {

@@ -12,7 +12,7 @@ typedef struct {
     Site site;
     Partition partition;
     double time_limit; // of a job; 0 for none
-    ModelSource source;
+    ModelSource source, teacher;
     Workload workload;
     int64_t parameters, trainable; // the former without an adapter's
     int64_t ranks,
@@ -28,6 +28,8 @@ bool planner_open(Planner *planner, Settings *settings, Error *error);
 bool planner_open_timed(Planner *planner, Settings *settings, Error *error);
 void planner_close(Planner *planner);
 int64_t planner_nodes(const Planner *planner, int64_t ranks);
+// Whether it suits the models. Sets layout->data.
+bool planner_allows(const Planner *planner, Layout *layout, int64_t ranks);
 bool planner_is_calibrated(const Planner *planner);
 
 // From a few typical stages, which is enough to compare arrangements that fit.

@@ -90,7 +90,7 @@ static void fill_weights(Engine *engine) {
         for (int64_t first = 0; first < copy.cols; first += NOISE)
             op_upload(engine->stream,
                       (UploadArgs){tensor_cols(copy, first, size_min(NOISE, copy.cols - first)),
-                                   copy.type == TYPE_F32 ? (void *)noise : (void *)rounded});
+                                   copy.type == TYPE_BF16 ? (void *)rounded : (void *)noise});
     }
     stream_wait(engine->stream, &(Error){0}); // a failure sticks
     free(noise);
@@ -172,12 +172,12 @@ bool rates_measure(Rates *rates, Device *device, const ModelSource *source,
                  .trains = true,
                  .most_batches = 1};
     feed.worst.labels = size_min(feed.worst.labels, tokens);
-    Rehearsal rehearsal = {settings, &feed, &(Feed){0}};
+    Rehearsal rehearsal = {settings, &feed, &(Feed){0}, &(Feed){0}, &(ModelSource){0}};
     EngineWork work = rehearsal_work(&rehearsal);
     Mesh mesh = mesh_alone();
     Engine engine;
     engine_attach(&engine, &mesh, device);
-    bool ok = engine_declare(&engine, &small, settings, true, bf16, error);
+    bool ok = engine_declare(&engine, &small, settings, &work, bf16, error);
     if (ok)
         engine_rehearse(&engine, &work, false);
     if ((ok = ok && device_commit(device, error))) {

@@ -113,17 +113,19 @@ static void try_shorter(json_t *remedies, Planner *planner) {
                    "cuts the longest 1% of the samples", &estimate);
 }
 
-static void try_adapter(json_t *remedies, Planner *planner) {
+// For changes to the model itself, with rows that are all as long as the longest.
+static void try_model(json_t *remedies, Planner *planner, const char *key, const char *caveat) {
     Settings settings = *planner->settings;
+    settings.load_in_4bit |= strcmp(key, "load_in_4bit") == 0;
     settings.use_peft = true;
     settings.dataset_name = NULL;
-    settings.max_length = size_max(workload_worst(&planner->workload, 1).training.tokens, 2);
+    settings.max_length = size_max(
+        workload_worst(&planner->workload, 1).training.tokens / planner->workload.sides, 2);
     Planner other;
     if (planner_open_timed(&other, &settings, &(Error){0})) {
         Estimate estimate = planner_verify(&other, other.given, NULL);
         if (estimate.fits)
-            add_remedy(remedies, json_pack("{s:b}", "use_peft", true),
-                       "trains an adapter instead of all weights", &estimate);
+            add_remedy(remedies, json_pack("{s:b}", key, true), caveat, &estimate);
     }
     planner_close(&other);
 }
@@ -166,9 +168,9 @@ json_t *advice_remedies(Planner *planner, const Estimates *found) {
     try_shorter(remedies, planner);
     if (needs_more && planner->site.backend)
         try_more_nodes(remedies, planner);
-    if (needs_more && planner->stack && planner->source.has_adapter)
-        try_foreign(remedies, planner, "load_in_4bit", "true", "rounds the frozen weights");
+    if (needs_more && planner->source.has_adapter && !planner->settings->load_in_4bit)
+        try_model(remedies, planner, "load_in_4bit", "rounds the frozen weights");
     if (needs_more && !planner->source.has_adapter && !planner->settings->from_scratch)
-        try_adapter(remedies, planner);
+        try_model(remedies, planner, "use_peft", "trains an adapter instead of all weights");
     return remedies;
 }

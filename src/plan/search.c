@@ -1,6 +1,5 @@
 #include "plan/search.h"
 
-#include "model/layout.h"
 #include "plan/links.h"
 
 #include <inttypes.h>
@@ -61,8 +60,7 @@ static int64_t try_batches(Search *search, Arrangement arrangement) {
 
 static void try_layout(Search *search, Layout layout) {
     Planner *planner = search->planner;
-    if (!layout_is_possible(&layout, (int)search->ranks, &planner->source.config) ||
-        search->step_rows % layout.data != 0)
+    if (!planner_allows(planner, &layout, search->ranks) || search->step_rows % layout.data != 0)
         return;
     int given_zero = planner->given.layout.zero_stage;
     // In firn, ZeRO 1 sends what ZeRO 0 does, and takes less memory.
@@ -119,7 +117,7 @@ Estimates search_arrangements(Planner *planner, int64_t ranks, SearchDepth depth
 static void try_neighbour(Search *search, Arrangement arrangement) {
     Planner *planner = search->planner;
     Layout *layout = &arrangement.layout;
-    if (!layout_is_possible(layout, (int)search->ranks, &planner->source.config) ||
+    if (!planner_allows(planner, layout, search->ranks) ||
         search->step_rows % (layout->data * arrangement.micro_batch) != 0 ||
         (planner->stack && !torch_allows(planner, *layout)))
         return;

@@ -13,7 +13,8 @@ static BatchShape full_rows(int64_t rows, int64_t length) {
 bool workload_open(Workload *workload, const Settings *settings, const ModelSource *source,
                    Error *error) {
     ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
-    *workload = (Workload){settings, .cap = settings->max_length, .first_count = 1};
+    *workload = (Workload){settings, .sides = 1 + settings_take_pairs(settings),
+                           .cap = settings->max_length, .first_count = 1};
     if (limits.positions > 0 && !settings_given(settings, "max_length"))
         workload->cap = size_min(workload->cap, limits.positions);
     if (settings->dataset_name) {
@@ -37,7 +38,7 @@ bool workload_open(Workload *workload, const Settings *settings, const ModelSour
             workload->training
                 ? order_measure(workload->training,
                                 (RowRange){0, i * workload->rows / workload->first_count, 1})
-                : full_rows(1, workload->cap);
+                : full_rows(workload->sides, workload->cap);
     return true;
 }
 
@@ -59,7 +60,7 @@ static BatchShape cut_to(BatchShape shape, int64_t rows, int64_t cap) {
 WorstBatches workload_worst(Workload *workload, int64_t micro_batch) {
     int64_t eval_batch = rehearsal_eval_batch(workload->settings, micro_batch);
     if (!workload->training)
-        return (WorstBatches){micro_batch, full_rows(micro_batch, workload->cap)};
+        return (WorstBatches){micro_batch, full_rows(micro_batch * workload->sides, workload->cap)};
     int64_t i = 0;
     while (i < workload->known_count && workload->known[i].rows != micro_batch)
         i++;
@@ -71,9 +72,10 @@ WorstBatches workload_worst(Workload *workload, int64_t micro_batch) {
                            workload->held_out ? order_worst_batch(workload->held_out, eval_batch)
                                               : (BatchShape){0}};
     }
-    return (WorstBatches){micro_batch,
-                          cut_to(workload->known[i].training, micro_batch, workload->cap),
-                          cut_to(workload->known[i].held_out, eval_batch, workload->cap)};
+    return (WorstBatches){
+        micro_batch,
+        cut_to(workload->known[i].training, micro_batch * workload->sides, workload->cap),
+        cut_to(workload->known[i].held_out, eval_batch * workload->sides, workload->cap)};
 }
 
 // Here `span` is summed over the tokens.
@@ -81,18 +83,19 @@ static TypicalBatch measure_batch(const Workload *workload, Span rows, bool pads
     TypicalBatch sum = {0};
     double longest = 0;
     for (int64_t i = rows.first; i < span_end(rows); i++) {
-        BatchShape row = cut_to(workload->first_rows[i % workload->first_count], 1, workload->cap);
+        BatchShape row =
+            cut_to(workload->first_rows[i % workload->first_count], workload->sides, workload->cap);
         double rest = (double)(row.tokens - row.longest);
         sum.tokens += (double)row.tokens;
         sum.labels += (double)row.labels;
         sum.samples += (double)row.samples;
         sum.span +=
             pow((double)row.longest, 2) + rest * rest / (double)size_max(row.samples - 1, 1);
-        longest = fmax(longest, (double)row.tokens);
+        longest = fmax(longest, (double)(workload->sides > 1 ? row.longest : row.tokens));
     }
     sum.step_tokens = sum.tokens;
     if (pads) {
-        sum.tokens = longest * (double)rows.count;
+        sum.tokens = longest * (double)(rows.count * workload->sides);
         sum.span = longest * sum.tokens;
     }
     return sum;
@@ -108,10 +111,11 @@ static void add(TypicalBatch *sum, TypicalBatch more) {
 TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement, bool pads) {
     int64_t micro_batch = arrangement.micro_batch;
     if (!workload->training) {
-        double tokens = (double)(micro_batch * workload->cap);
-        return (TypicalBatch){tokens, tokens - (double)micro_batch, (double)micro_batch,
-                              (double)workload->cap,
-                              (double)arrangement_rows(arrangement) * (double)workload->cap};
+        double samples = (double)(micro_batch * workload->sides);
+        double tokens = samples * (double)workload->cap;
+        return (TypicalBatch){tokens, tokens - samples, samples, (double)workload->cap,
+                              tokens *
+                                  (double)(arrangement.accumulation * arrangement.layout.data)};
     }
     // Sharded gradients and spread experts make the ranks meet in each micro-batch.
     int64_t between_meetings = arrangement.layout.zero_stage >= 2 || arrangement.layout.expert > 1

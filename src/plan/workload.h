@@ -18,7 +18,8 @@ typedef struct {
     int64_t rows;               // in an epoch; 0 without data
     BatchShape *first_rows;     // of the first epoch
     int64_t first_count;
-    int64_t cap; // rows count as cut to this length, which the caller may lower
+    int64_t sides; // the samples of a row that may each be that long: 2 for pairs
+    int64_t cap;   // rows count as cut to this length, which the caller may lower
     WorstBatches *known;
     int64_t known_count, known_capacity;
 } Workload;

@@ -29,7 +29,7 @@ void feed_rehearse(Feed *feed, Engine *engine) {
     pipeline_free(&feed->pipeline);
     pipeline_rehearse(&feed->pipeline, engine, feed->worst,
                       feed->trains ? size_min(stages.size - stages.index, feed->most_batches) : 1,
-                      feed->trains);
+                      (Goal){feed->trains, .objective = feed->objective});
     if (feed->trains)
         store_complete_gradients(&engine->model->store);
 }
@@ -92,15 +92,19 @@ bool feed_run(Feed *feed, Engine *engine, RowRange rows, uint64_t dropout_key, F
               Error *error) {
     Pipeline *pipeline = &feed->pipeline;
     BatchShape all = order_measure(feed->order, rows);
-    Goal goal = {feed->trains, 1 / (float)all.labels,
+    int64_t terms = feed->objective.beta > 0 ? rows.count : all.labels;
+    Goal goal = {feed->trains, 1 / (float)terms,
                  (float)(feed->balance_weight /
                          (double)(all.tokens * size_max(engine->model->sparse_layers, 1))),
-                 dropout_key};
+                 dropout_key, feed->objective};
     pipeline_begin(pipeline);
     if (!run_batches(feed, engine, rows, goal, error))
         return false;
-    mesh_combine(engine->mesh, COMBINE_SUM, pipeline->sums, pipeline->routing_count + 1);
-    totals->loss += pipeline->sums[pipeline->routing_count];
+    mesh_combine(engine->mesh, COMBINE_SUM, pipeline->sums, pipeline->routing_count + SUMS);
+    for (Sum sum = 0; sum < SUMS; sum++)
+        totals->sums[sum] += pipeline->sums[pipeline->routing_count + sum];
+    totals->loss = totals->sums[SUM_LOSS];
+    totals->terms += terms;
     totals->tokens += all.tokens;
     totals->labels += all.labels;
     summarise_routing(pipeline, &engine->model->config->experts, (double)all.tokens, totals);

@@ -14,12 +14,14 @@ typedef struct {
     bool trains;
     int64_t most_batches;  // that a rank takes in one call; 1 unless the caller sets it
     double balance_weight; // router_aux_loss_coef
+    Objective objective;
     Pipeline pipeline;
 } Feed;
 
 typedef struct {
-    double loss; // summed over the labels
-    int64_t tokens, labels;
+    double loss;                   // summed over the terms
+    int64_t tokens, labels, terms; // the last are the labels, or DPO's pairs
+    double sums[SUMS];
     // Only where a feed trains experts:
     double balance;       // the balance loss, a mean over tokens and layers
     double busiest_load;  // of any expert in any layer, where an even share is 1

@@ -15,7 +15,8 @@ json_t *identity_create(const Settings *settings, int64_t step_rows, uint64_t da
     json_t *all = settings_to_json(settings, COMMAND_TRAIN);
     json_t *identity = json_object();
     for (const Setting *setting = settings_table; setting->name; setting++)
-        if (setting->fixed)
+        if (setting->fixed &&
+            (!setting->objective || strcmp(setting->objective, settings->objective) == 0))
             json_object_set(identity, setting->name, json_object_get(all, setting->name));
     json_decref(all);
     json_object_set_new(identity, "step_rows", json_integer(step_rows));
@@ -65,8 +66,9 @@ bool identity_check(const json_t *stored, const json_t *current, const Settings 
         text_printf(&changes, "%sthe tokens that dataset_name (%s) gives have changed",
                     changes.length ? "; " : "", settings->dataset_name);
     if (differs(stored, current, "model"))
-        text_printf(&changes, "%smodel_name_or_path or adapter_name_or_path holds another model",
-                    changes.length ? "; " : "");
+        text_printf(&changes, "%smodel_name_or_path or adapter_name_or_path holds another model%s",
+                    changes.length ? "; " : "",
+                    settings->teacher_model_name_or_path ? ", or the teacher is another" : "");
     bool same = changes.length == 0;
     if (!same)
         error_set(error, ERROR_INPUT, "%s", changes.bytes);

@@ -11,15 +11,27 @@ static void go_to(Device *device, Marks marks) {
     device_rewind(device, MEMORY_SAVED, marks.saved);
 }
 
+static Tensor run_stage(Engine *engine, Model *model, const Pass *pass, Tape *tape, Slot *slot) {
+    Group stages = engine->mesh->grid.pipeline;
+    Tensor hidden = model_take_stream(model, pass);
+    if (!group_is_first(stages))
+        exchange_take_over(engine->exchange, -1, hidden);
+    hidden = model_forward(model, pass, tape, hidden);
+    if (!group_is_last(stages))
+        slot->handover = exchange_start_handover(engine->exchange, LANE_TO_NEXT, hidden);
+    return hidden;
+}
+
 void pipeline_forward(Engine *engine, Slot *slot, Goal goal) {
     Model *model = engine->model;
-    Group stages = engine->mesh->grid.pipeline;
     Pass *pass = &slot->pass;
     exchange_wait(engine->exchange, slot->handover);
     go_to(engine->device, slot->start);
     *pass = pass_begin(engine->device, engine->exchange, model->type, &slot->batch);
+    if (engine->teacher)
+        slot->teacher_hidden = run_stage(engine, engine->teacher, pass, &slot->teacher_tape, slot);
     pass->keeping = !goal.trains ? KEEP_NOTHING : engine->recomputes ? KEEP_INPUTS : KEEP_ALL;
-    pass->drops = goal.trains;
+    pass->drops = goal.trains && goal.objective.beta == 0;
     pass->dropout_key = goal.dropout_key;
     pass->balance_weight = goal.balance_weight;
     if (goal.trains && model->sparse_layers > 0) {
@@ -27,40 +39,70 @@ void pipeline_forward(Engine *engine, Slot *slot, Goal goal) {
                                     model->config->experts.count + 1);
         op_zero(pass->stream, (ZeroArgs){pass->routing});
     }
-    Tensor hidden = model_take_stream(model, pass);
-    if (!group_is_first(stages))
-        exchange_take_over(engine->exchange, -1, hidden);
-    slot->hidden = model_forward(model, pass, &slot->tape, hidden);
-    if (!group_is_last(stages))
-        slot->handover = exchange_start_handover(engine->exchange, LANE_TO_NEXT, slot->hidden);
+    slot->hidden = run_stage(engine, model, pass, &slot->tape, slot);
 }
 
-static Tensor take_loss(const Pipeline *pipeline, Engine *engine, const Slot *slot, Tensor d_hidden,
-                        Goal goal) {
-    int64_t labels = slot->pass.shape.labels;
-    HeadLoss loss = {slot->hidden, device_take(engine->device, MEMORY_INPUTS, TYPE_F32, labels, 1),
-                     .d_hidden = d_hidden};
+typedef struct {
+    const Pipeline *pipeline;
+    const Slot *slot;
+    Goal goal;
+    HeadLoss head;
+} Loss;
+
+static void upload_weights(const Loss *loss, const float *losses) {
+    const Pipeline *pipeline = loss->pipeline;
+    if (pipeline->weights)
+        objective_weigh(loss->goal.objective, &loss->slot->batch, losses, loss->goal.label_weight,
+                        pipeline->weights);
+    op_upload(loss->slot->pass.stream, (UploadArgs){loss->head.weights, pipeline->weights});
+}
+
+static void weigh_by_losses(void *context) {
+    const Loss *loss = context;
+    op_download(loss->slot->pass.stream, (DownloadArgs){loss->pipeline->losses, loss->head.losses});
+    stream_wait(loss->slot->pass.stream, &(Error){0}); // a failure sticks
+    upload_weights(loss, loss->pipeline->losses);
+}
+
+static Tensor take_column(const Engine *engine, const Slot *slot) {
+    return device_take(engine->device, MEMORY_INPUTS, TYPE_F32, slot->pass.shape.labels, 1);
+}
+
+static HeadLoss take_loss(const Pipeline *pipeline, Engine *engine, const Slot *slot,
+                          Tensor d_hidden, Goal goal) {
+    Loss loss = {pipeline,
+                 slot,
+                 goal,
+                 {slot->hidden, take_column(engine, slot), .d_hidden = d_hidden,
+                  .weigh = goal.objective.beta > 0 ? weigh_by_losses : NULL, .context = &loss,
+                  .teacher = engine->teacher, .teacher_hidden = slot->teacher_hidden,
+                  .alpha = goal.objective.alpha, .temperature = goal.objective.temperature}};
+    if (engine->teacher)
+        loss.head.divergences = take_column(engine, slot);
     if (goal.trains) {
-        for (int64_t i = 0; pipeline->weights && i < labels; i++)
-            pipeline->weights[i] = goal.label_weight;
-        loss.weights = device_take(engine->device, MEMORY_INPUTS, TYPE_F32, labels, 1);
-        op_upload(engine->stream, (UploadArgs){loss.weights, pipeline->weights});
+        loss.head.weights = take_column(engine, slot);
+        upload_weights(&loss, NULL);
     }
-    head_loss(engine->model, &slot->pass, loss);
-    return loss.losses;
+    head_loss(engine->model, &slot->pass, loss.head);
+    return (HeadLoss){.losses = loss.head.losses, .divergences = loss.head.divergences};
 }
 
-// A tensor group's ranks all have the same figures, so its first one counts them.
-static void add_up(Pipeline *pipeline, Engine *engine, const Slot *slot) {
+// A tensor group's ranks all have the same figures, so its first one counts them. Of the
+// divergences, each has its own terms.
+static void add_up(Pipeline *pipeline, Engine *engine, const Slot *slot, Objective objective) {
     const Grid *grid = &engine->mesh->grid;
     // A failure sticks. The other ranks need this one to go on until they all meet.
-    if (!stream_wait(engine->stream, &(Error){0}) || !pipeline->sums ||
-        !group_is_first(grid->tensor))
+    if (!stream_wait(engine->stream, &(Error){0}) || !pipeline->sums)
+        return;
+    double *sums = pipeline->sums + pipeline->routing_count;
+    if (group_is_last(grid->pipeline) && engine->teacher)
+        objective_add_divergences(objective, &slot->batch, pipeline->divergences, sums);
+    if (!group_is_first(grid->tensor))
         return;
     for (int64_t i = 0; i < pipeline->routing_count; i++)
         pipeline->sums[i] += pipeline->routing[i];
-    for (int64_t i = 0; group_is_last(grid->pipeline) && i < slot->pass.shape.labels; i++)
-        pipeline->sums[pipeline->routing_count] += pipeline->losses[i];
+    if (group_is_last(grid->pipeline))
+        objective_add_losses(objective, &slot->batch, pipeline->losses, sums);
 }
 
 void pipeline_finish(Pipeline *pipeline, Engine *engine, Slot *slot, Goal goal, bool is_final) {
@@ -70,9 +112,9 @@ void pipeline_finish(Pipeline *pipeline, Engine *engine, Slot *slot, Goal goal, 
     exchange_wait(engine->exchange, pipeline->handback);
     go_to(engine->device, pipeline->top);
     Tensor d_hidden = goal.trains ? model_take_stream(engine->model, pass) : (Tensor){0};
-    Tensor losses = {0};
+    HeadLoss loss = {0};
     if (group_is_last(stages))
-        losses = take_loss(pipeline, engine, slot, d_hidden, goal);
+        loss = take_loss(pipeline, engine, slot, d_hidden, goal);
     else if (goal.trains)
         exchange_take_over(engine->exchange, +1, d_hidden);
 
@@ -81,26 +123,30 @@ void pipeline_finish(Pipeline *pipeline, Engine *engine, Slot *slot, Goal goal, 
     if (goal.trains && !group_is_first(stages))
         pipeline->handback = exchange_start_handover(engine->exchange, LANE_TO_PREVIOUS, d_hidden);
     // Last, since a GPU's driver may block on a download.
-    if (tensor_exists(losses))
-        op_download(pass->stream, (DownloadArgs){pipeline->losses, losses});
+    if (tensor_exists(loss.losses))
+        op_download(pass->stream, (DownloadArgs){pipeline->losses, loss.losses});
+    if (tensor_exists(loss.divergences))
+        op_download(pass->stream, (DownloadArgs){pipeline->divergences, loss.divergences});
     if (tensor_exists(pass->routing))
         op_download(pass->stream, (DownloadArgs){pipeline->routing, pass->routing});
-    add_up(pipeline, engine, slot);
+    add_up(pipeline, engine, slot, goal.objective);
     go_to(engine->device, pipeline->slots[0].start);
 }
 
 void pipeline_rehearse(Pipeline *pipeline, Engine *engine, BatchShape worst, int64_t slots,
-                       bool trains) {
+                       Goal goal) {
     *pipeline = (Pipeline){alloc_zeroed(slots, sizeof(Slot)), slots, .worst = worst};
     for (Slot *slot = pipeline->slots; slot < pipeline->slots + slots; slot++) {
         slot->start = marks_of(engine->device);
         slot->batch.shape = worst;
         tape_create(&slot->tape, engine->model);
-        pipeline_forward(engine, slot, (Goal){trains});
+        if (engine->teacher)
+            tape_create(&slot->teacher_tape, engine->teacher);
+        pipeline_forward(engine, slot, goal);
     }
     pipeline->top = marks_of(engine->device);
     pipeline->routing_count = tensor_count(pipeline->slots->pass.routing);
-    pipeline_finish(pipeline, engine, pipeline->slots, (Goal){trains}, true);
+    pipeline_finish(pipeline, engine, pipeline->slots, goal, true);
 }
 
 void pipeline_begin(Pipeline *pipeline) {
@@ -109,20 +155,23 @@ void pipeline_begin(Pipeline *pipeline) {
             batch_create(&pipeline->slots[i].batch, pipeline->worst);
         pipeline->weights = alloc_zeroed(pipeline->worst.labels, sizeof(float));
         pipeline->losses = alloc_zeroed(pipeline->worst.labels, sizeof(float));
+        pipeline->divergences = alloc_zeroed(pipeline->worst.labels, sizeof(float));
         pipeline->routing = alloc_zeroed(pipeline->routing_count, sizeof(float));
-        pipeline->sums = alloc_zeroed(pipeline->routing_count + 1, sizeof(double));
+        pipeline->sums = alloc_zeroed(pipeline->routing_count + SUMS, sizeof(double));
     }
-    memset(pipeline->sums, 0, (pipeline->routing_count + 1) * sizeof(double));
+    memset(pipeline->sums, 0, (pipeline->routing_count + SUMS) * sizeof(double));
 }
 
 void pipeline_free(Pipeline *pipeline) {
     for (int64_t i = 0; i < pipeline->slot_count; i++) {
         batch_free(&pipeline->slots[i].batch);
         tape_free(&pipeline->slots[i].tape);
+        tape_free(&pipeline->slots[i].teacher_tape);
     }
     free(pipeline->slots);
     free(pipeline->weights);
     free(pipeline->losses);
+    free(pipeline->divergences);
     free(pipeline->routing);
     free(pipeline->sums);
     *pipeline = (Pipeline){0};

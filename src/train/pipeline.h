@@ -5,12 +5,14 @@
 #pragma once
 
 #include "model/engine.h"
+#include "train/objective.h"
 
 // What is the same for all micro-batches of a step.
 typedef struct {
     bool trains;
     float label_weight, balance_weight;
     uint64_t dropout_key;
+    Objective objective;
 } Goal;
 
 typedef struct {
@@ -20,9 +22,9 @@ typedef struct {
 typedef struct {
     Marks start;
     Batch batch; // the caller fills it
-    Tape tape;
+    Tape tape, teacher_tape;
     Pass pass;
-    Tensor hidden;
+    Tensor hidden, teacher_hidden;
     Ticket handover;
 } Slot;
 
@@ -32,16 +34,16 @@ typedef struct {
     Marks top; // above all slots
     Ticket handback;
     BatchShape worst;
-    float *weights, *losses; // for each label of the last micro-batch
-    float *routing;          // its RouteArgs.statistics, for each layer of experts
+    float *weights, *losses, *divergences; // for each label of the last micro-batch
+    float *routing;                        // its RouteArgs.statistics, for each layer of experts
     int64_t routing_count;
-    // This rank's part of the sums over all ranks: those of `routing`, then that of the losses.
+    // This rank's part of the sums over all ranks: those of `routing`, then the objective's.
     double *sums;
 } Pipeline;
 
 // Lays out slots for that many micro-batches on a dry device, and takes them through.
 void pipeline_rehearse(Pipeline *pipeline, Engine *engine, BatchShape worst, int64_t slots,
-                       bool trains);
+                       Goal goal);
 // Clears the sums.
 void pipeline_begin(Pipeline *pipeline);
 void pipeline_forward(Engine *engine, Slot *slot, Goal goal);

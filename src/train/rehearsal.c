@@ -6,18 +6,22 @@ static void rehearse(Engine *engine, void *context) {
     Rehearsal *rehearsal = context;
     feed_rehearse(rehearsal->training, engine);
     feed_rehearse(rehearsal->held_out, engine);
+    feed_rehearse(rehearsal->reference, engine);
     optimiser_measure(engine, NULL);
     optimiser_update(engine, rehearsal->settings, 1, 0, 0);
 }
 
 EngineWork rehearsal_work(Rehearsal *rehearsal) {
+    rehearsal->training->objective = rehearsal->held_out->objective =
+        objective_create(rehearsal->settings);
     return (EngineWork){.trains = true,
                         .bf16 = rehearsal->settings->bf16,
                         .recompute = rehearsal->settings->gradient_checkpointing,
                         .positions = size_max(rehearsal->training->worst.longest,
                                               rehearsal->held_out->worst.longest),
                         .rehearse = rehearse,
-                        .context = rehearsal};
+                        .context = rehearsal,
+                        .teacher = rehearsal->teacher->folder ? rehearsal->teacher : NULL};
 }
 
 int64_t rehearsal_eval_batch(const Settings *settings, int64_t micro_batch) {

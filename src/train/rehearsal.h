@@ -5,10 +5,11 @@
 
 typedef struct {
     const Settings *settings;
-    Feed *training, *held_out;
+    Feed *training, *held_out, *reference;
+    const ModelSource *teacher; // its folder is NULL if there is none
 } Rehearsal;
 
-// The rehearsal must outlive the work.
+// Gives the feeds their objective. The rehearsal must outlive the work.
 EngineWork rehearsal_work(Rehearsal *rehearsal);
 int64_t rehearsal_eval_batch(const Settings *settings, int64_t micro_batch);
 OrderOptions rehearsal_order(const Settings *settings);

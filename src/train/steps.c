@@ -75,7 +75,7 @@ static bool take_step(Trainer *trainer, Step *step, Error *error) {
         return false;
     take_times(mesh, clock_seconds() - start, energy_read(&trainer->energy), step);
     trainer->step = number;
-    trainer->loss = step->totals.loss / (double)step->totals.labels +
+    trainer->loss = step->totals.loss / (double)step->totals.terms +
                     trainer->settings->router_aux_loss_coef * step->totals.balance;
     trainer->eval_loss = NAN;
     stop_note_progress();
@@ -88,7 +88,8 @@ static bool evaluate(Trainer *trainer, Error *error) {
         return false;
     if (!isfinite(totals.loss))
         return fail_diverged("the held-out loss", trainer->step, error);
-    trainer->eval_loss = totals.loss / (double)totals.labels;
+    trainer->eval_loss = totals.loss / (double)totals.terms;
+    trainer->evaluated = totals;
     console_print("step %" PRId64 "  eval_loss %.4f", trainer->step, trainer->eval_loss);
     return true;
 }
@@ -110,6 +111,11 @@ static bool log_step(Trainer *trainer, const Step *step, Error *error) {
                         (json_int_t)step->totals.labels, "step_seconds", step->seconds,
                         "tokens_per_second", (double)step->totals.tokens / step->seconds,
                         "memory_bytes", (json_int_t)trainer->engine.most_bytes));
+    Objective objective = trainer->training.objective;
+    objective_describe(objective, step->totals.sums, (double)step->totals.terms, "", line);
+    if (!isnan(trainer->eval_loss))
+        objective_describe(objective, trainer->evaluated.sums, (double)trainer->evaluated.terms,
+                           "eval_", line);
     const double *waited = step->waited;
     json_object_update_new(
         line, json_pack("{s:f, s:f, s:f}", "compute_seconds",

@@ -21,6 +21,9 @@ static void create_feeds(Trainer *trainer) {
     if (trainer->splits.held_out)
         settings->per_device_eval_batch_size = rehearsal_eval_batch(settings, batch);
     feed_create(&trainer->training, trainer->splits.train, rehearsal_order(settings), batch, true);
+    if (settings_take_pairs(settings))
+        feed_create(&trainer->reference.feed, trainer->splits.train, rehearsal_order(settings),
+                    batch, false);
     trainer->training.most_batches = settings->gradient_accumulation_steps;
     trainer->training.balance_weight = settings->router_aux_loss_coef;
     feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0},
@@ -37,15 +40,25 @@ static bool open_inputs(void *context, Error *error) {
         !layout_arrange(trainer->mesh, settings, &source->config, error))
         return false;
     source_plan_adapter(source, settings);
+    if (strcmp(settings->save_dtype, "float16") == 0)
+        return fail_input(
+            error, "save_dtype: training saves float32 or bfloat16. firn merge can write float16.");
+    if (!objective_open(&trainer->teacher, settings, source, trainer->mesh->grid.layout, false,
+                        error))
+        return false;
     if (!settings_given(settings, "router_aux_loss_coef"))
         settings->router_aux_loss_coef = source->config.experts.balance_weight;
     ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
     uint64_t model = 0;
+    uint64_t teacher = 0;
     if (!codec_open(&trainer->codec, settings, source->folder, source->adapter_folder, error) ||
         !splits_open(&trainer->splits, settings, &trainer->codec, limits, error) ||
         !splits_check(&trainer->splits, settings, limits, error) ||
-        !source_fingerprint(source, &model, error))
+        !source_fingerprint(source, &model, error) ||
+        (trainer->teacher.folder && !source_fingerprint(&trainer->teacher, &teacher, error)))
         return false;
+    model = trainer->teacher.folder ? random_bits(model, teacher) : model;
+    objective_compare_tokenizers(&trainer->teacher, &trainer->codec);
     create_feeds(trainer);
     trainer->identity = identity_create(settings, trainer->schedule.step_rows,
                                         dataset_fingerprint(trainer->splits.train), model);
@@ -59,6 +72,7 @@ static bool check_ranks_agree(const Trainer *trainer, Error *error) {
     json_t *shared = settings_to_json(settings, COMMAND_TRAIN);
     static const char *const local[] = {"model_name_or_path",
                                         "adapter_name_or_path",
+                                        "teacher_model_name_or_path",
                                         "dataset_name",
                                         "eval_dataset_name",
                                         "chat_template_path",
@@ -101,6 +115,13 @@ static double number_or_nan(const json_t *object, const char *key) {
     return json_is_number(value) ? json_number_value(value) : NAN;
 }
 
+static bool has_logged_steps(const char *folder) {
+    json_t *lines = metrics_read(folder, &(Error){0});
+    bool has_any = json_array_size(lines) > 0;
+    json_decref(lines);
+    return has_any;
+}
+
 // Finds the step to go on from. *stored is the identity of the run so far, or NULL.
 static bool find_start(Trainer *trainer, int64_t finished_steps, json_t **stored, Error *error) {
     const char *path = trainer->folder.path;
@@ -125,7 +146,8 @@ static bool find_start(Trainer *trainer, int64_t finished_steps, json_t **stored
                           "it further. Restore max_steps and num_train_epochs, or train on from "
                           "its result in another output_dir.",
                           path, finished_steps);
-    if (checkpoint.step == 0 && trainer->folder.identity)
+    if (checkpoint.step == 0 && trainer->folder.identity &&
+        (!settings_take_pairs(trainer->settings) || has_logged_steps(path)))
         console_warning("%s holds an earlier start, but no checkpoint: starting again from step 0.",
                         path);
     return true;
@@ -142,7 +164,9 @@ static void describe_run(const Trainer *trainer) {
     console_print("steps    %s of %" PRId64 " x %" PRId64 "%s %s; %s an epoch",
                   label_count(schedule->steps).text, settings->per_device_train_batch_size,
                   settings->gradient_accumulation_steps, across,
-                  settings->packing || settings_pretrains(settings) ? "rows" : "samples",
+                  settings_take_pairs(settings)                       ? "pairs"
+                  : settings->packing || settings_pretrains(settings) ? "rows"
+                                                                      : "samples",
                   label_count(schedule->epoch_steps).text);
     if (!trainer->codec.tokenizer && tokenizer_exists(trainer->source.folder))
         console_warning("the result will have no tokenizer: %s",
@@ -159,10 +183,24 @@ static void describe_run(const Trainer *trainer) {
         console_print("resuming from %s/checkpoint-%" PRId64, trainer->folder.path, trainer->step);
 }
 
+static bool needs_reference(const Trainer *trainer) {
+    return settings_take_pairs(trainer->settings) &&
+           !reference_is_complete(&trainer->reference, &trainer->schedule);
+}
+
+static bool resume(Trainer *trainer, Error *error) {
+    char *checkpoint = checkpoint_path(trainer->folder.path, trainer->step);
+    bool ok = trainer->step == 0 ||
+              weights_resume(trainer->engine.model, trainer->engine.stream, checkpoint, error);
+    free(checkpoint);
+    return ok;
+}
+
 static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
     const Settings *settings = trainer->settings;
     Engine *engine = &trainer->engine;
-    Rehearsal rehearsal = {settings, &trainer->training, &trainer->held_out};
+    Rehearsal rehearsal = {settings, &trainer->training, &trainer->held_out,
+                           &trainer->reference.feed, &trainer->teacher};
     EngineWork work = rehearsal_work(&rehearsal);
     work.bf16 = identity_choice(stored, "bf16", work.bf16);
     work.recompute = identity_choice(stored, "gradient_checkpointing", work.recompute);
@@ -170,12 +208,25 @@ static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
         return false;
     identity_set_layout(trainer->identity, engine->model->type == TYPE_BF16, engine->recomputes);
     describe_run(trainer);
-    char *checkpoint = checkpoint_path(trainer->folder.path, trainer->step);
-    bool ok =
-        engine_start(engine, settings->seed, trainer->step > 0, error) &&
-        (trainer->step == 0 || weights_resume(engine->model, engine->stream, checkpoint, error));
-    free(checkpoint);
-    return ok;
+    if (settings_take_pairs(settings)) {
+        reference_open(&trainer->reference, trainer->mesh, trainer->folder.path, &trainer->splits,
+                       trainer->identity);
+        trainer->training.objective.reference = trainer->reference.training;
+        trainer->held_out.objective.reference = trainer->reference.held_out;
+    }
+    return engine_start(engine, settings->seed, trainer->step > 0 && !needs_reference(trainer),
+                        error) &&
+           (needs_reference(trainer) || resume(trainer, error));
+}
+
+// Only now, since it writes to the folder.
+static bool catch_up_reference(Trainer *trainer, Error *error) {
+    double limit = trainer->settings->max_time;
+    return !needs_reference(trainer) ||
+           (reference_complete(&trainer->reference, &trainer->engine, &trainer->schedule,
+                               &trainer->held_out, trainer->folder.path,
+                               limit > 0 ? trainer->started_at + limit : 0, error) &&
+            resume(trainer, error));
 }
 
 // The first change to the folder.
@@ -228,7 +279,7 @@ static bool run(Trainer *trainer, json_t **result, Error *error) {
     json_decref(stored);
     if (!ok)
         return false;
-    ok = trainer_complete(trainer, error);
+    ok = catch_up_reference(trainer, error) && trainer_complete(trainer, error);
     if (ok || error->kind == ERROR_STOPPED)
         *result = trainer_result(trainer, ok);
     return ok && mesh_agree(mesh,
@@ -252,6 +303,8 @@ bool train_run(Settings *settings, Mesh *mesh, json_t **result, Error *error) {
     splits_free(&trainer.splits);
     codec_free(&trainer.codec);
     source_close(&trainer.source);
+    source_close(&trainer.teacher);
+    reference_free(&trainer.reference);
     run_folder_close(&trainer.folder);
     return ok;
 }

@@ -5,6 +5,7 @@
 #include "train/energy.h"
 #include "train/feed.h"
 #include "train/metrics.h"
+#include "train/reference.h"
 #include "train/run_folder.h"
 #include "train/schedule.h"
 
@@ -18,10 +19,12 @@ typedef struct {
     Mesh *mesh;
     double started_at;
     RunFolder folder;
-    ModelSource source;
+    ModelSource source, teacher;
     Codec codec;
     Splits splits;
     Feed training, held_out;
+    Reference reference;
+    FeedTotals evaluated; // at the last evaluation
     Schedule schedule;
     Engine engine;
     Metrics metrics;

@@ -20,7 +20,7 @@ if checkpoint:
     print("resumes from", checkpoint)
 Trainer(
     AutoModelForCausalLM.from_pretrained("tests/fixtures/models/llama"),
-    TrainingArguments(folder, max_steps=80, save_steps=10, use_cpu=True),
+    TrainingArguments(folder, logging_steps=10, max_steps=80, save_steps=10, use_cpu=True),
     train_dataset=[{"input_ids": [1, 2, 3, n], "labels": [1, 2, 3, n]} for n in range(32)],
     callbacks=[Slow()],
 ).train(resume_from_checkpoint=checkpoint)

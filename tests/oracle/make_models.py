@@ -221,7 +221,8 @@ def mean_loss(model, samples, balance_weight=0):
     return sum(losses) / labels + balance_weight * sum(balances) / tokens
 
 
-def train(model, samples):
+def train(model, samples, step_loss=None):
+    """`step_loss` gives a step's loss and more figures, instead of the cross-entropy."""
     trainer = transformers.Trainer.__new__(transformers.Trainer)
     decayed = trainer.get_decay_parameter_names(model)
     groups = [
@@ -236,14 +237,20 @@ def train(model, samples):
     batches = [samples[first : first + 6] for first in range(0, len(samples), 6)]
     steps = []
     for step in range(SETTINGS["max_steps"]):
-        loss = mean_loss(model, batches[step % len(batches)], SETTINGS["router_aux_loss_coef"])
+        batch = batches[step % len(batches)]
+        if step_loss:
+            loss, more = step_loss(batch)
+        else:
+            loss, more = mean_loss(model, batch, SETTINGS["router_aux_loss_coef"]), {}
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), SETTINGS["max_grad_norm"])
         rate = schedule.get_last_lr()[0]
-        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "learning_rate": rate})
+        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "learning_rate": rate} | more)
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
+    if step_loss:
+        return steps
     return {"steps": steps, "final_loss": mean_loss(model, samples).item()}
 
 

@@ -1,5 +1,7 @@
 #include "device/check/cases.h"
 
+#include "base/nf4.h"
+
 #include <math.h>
 
 enum { WIDEST_LOAD = 64 }; // elements
@@ -404,9 +406,37 @@ static void make_cross_entropy(Case *test) {
         args.first_class = logits.cols / 2;
         add(test, (Op){OP_SUMMARISE_LOGITS,
                        .summarise_logits = {tensor_rows(args.summaries, 1, 1), logits, args.targets,
-                                            args.first_class}});
+                                            args.first_class, (float)pick(test, 0, 1)}});
     }
     add(test, (Op){OP_CROSS_ENTROPY, .cross_entropy = args});
+}
+
+static void make_distill(Case *test) {
+    int64_t rows = size(test, 20);
+    Tensor logits = strided(test, TYPE_F32, rows, size(test, 9000));
+    DistillArgs args = {logits, like(test, logits), .first_class = logits.cols / 2, .alpha = 0.3F,
+                        .temperature = 1.7F};
+    args.targets = indices(test, rows, logits.cols);
+    args.weights = dense(test, TYPE_F32, rows, 1);
+    args.losses = dense(test, TYPE_F32, rows, 1);
+    args.divergences = dense(test, TYPE_F32, rows, 1);
+    args.d_logits = perhaps(test, like_any(test, logits));
+    for (int i = 0; i < 3; i++)
+        args.summaries[i] = strided(test, TYPE_F32, 2, 2 * rows);
+    add(test, (Op){OP_SUMMARISE_LOGITS,
+                   .summarise_logits = {tensor_rows(args.summaries[2], 1, 1), args.teacher_logits,
+                                        args.targets, args.first_class, args.temperature}});
+    add(test, (Op){OP_DISTILL, .distill = args});
+}
+
+static void make_dequantise(Case *test) {
+    int64_t count = size(test, 5000);
+    Tensor blocks = indices(test, count * NF4_WORDS, 1LL << 31);
+    for (int64_t i = 0; i < count; i++)
+        memcpy(&last(test)->indices[(i + 1) * NF4_WORDS - 1],
+               &(float){(float)pick(test, 0, 99) / 50}, sizeof(float));
+    add(test, (Op){OP_DEQUANTISE,
+                   .dequantise = {dense(test, any_type(test), count, NF4_VALUES), blocks}});
 }
 
 static void make_adamw(Case *test) {
@@ -451,4 +481,6 @@ CaseMaker *const conformance_table[OP_KINDS] = {
     [OP_CROSS_ENTROPY] = make_cross_entropy,
     [OP_SUMMARISE_LOGITS] = make_cross_entropy,
     [OP_ADAMW] = make_adamw,
+    [OP_DISTILL] = make_distill,
+    [OP_DEQUANTISE] = make_dequantise,
 };

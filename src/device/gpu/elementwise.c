@@ -91,6 +91,11 @@ static void scale_rows(Job *job, const Op *op) {
     OVER(args->x, "scale_rows", T(args->out), T(args->x), T(args->factors));
 }
 
+static void dequantise(Job *job, const Op *op) {
+    Tensor out = as_row(op->dequantise.out);
+    OVER(out, "dequantise", T(out), T(op->dequantise.blocks));
+}
+
 static void convolve(Job *job, const Op *op) {
     const ConvolveArgs *args = &op->convolve;
     OVER(args->out, "convolve", T(args->out), T(args->x), T(args->taps), T(args->positions),
@@ -155,4 +160,5 @@ void gpu_add_elementwise(GpuOperation **operations) {
     operations[OP_DELTA_GATES] = delta_gates;
     operations[OP_DELTA_GATES_BACKWARD] = delta_gates_backward;
     operations[OP_ADAMW] = adamw;
+    operations[OP_DEQUANTISE] = dequantise;
 }

@@ -87,7 +87,16 @@ Tensor gpu_chain_rows(Job *job, Tensor indices) {
 static void summarise_logits(Job *job, const Op *op) {
     const SummariseLogitsArgs *args = &op->summarise_logits;
     IN_GROUPS(FILE_ROWS, args->logits.rows, "summarise_logits", T(args->summary), T(args->logits),
-              T(args->targets), I(args->first_class));
+              T(args->targets), I(args->first_class),
+              F(args->temperature > 0 ? 1 / args->temperature : 1));
+}
+
+static void distill(Job *job, const Op *op) {
+    const DistillArgs *args = &op->distill;
+    IN_GROUPS(FILE_ROWS, args->logits.rows, "distill", T(args->logits), T(args->teacher_logits),
+              T(args->targets), T(args->weights), T(args->losses), T(args->divergences),
+              T(args->d_logits), T(args->summaries[0]), T(args->summaries[1]),
+              T(args->summaries[2]), I(args->first_class), F(args->alpha), F(args->temperature));
 }
 
 static void cross_entropy(Job *job, const Op *op) {
@@ -135,6 +144,7 @@ void gpu_add_rows(GpuOperation **operations) {
     operations[OP_SUM_SQUARES] = sum_squares;
     operations[OP_SUMMARISE_LOGITS] = summarise_logits;
     operations[OP_CROSS_ENTROPY] = cross_entropy;
+    operations[OP_DISTILL] = distill;
     operations[OP_ROUTE] = route;
     operations[OP_ROUTE_BACKWARD] = route_backward;
 }

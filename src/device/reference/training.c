@@ -1,16 +1,18 @@
-// Reference kernels for the loss, the gradient's norm and the optimiser.
+// Reference kernels for the losses, the gradient's norm, the optimiser and 4-bit weights.
 #include "device/reference/kernels.h"
+
+#include "base/nf4.h"
 
 #include <math.h>
 
-static double log_sum_exp(Tensor x, int64_t row) {
+static double log_sum_exp(Tensor x, int64_t row, double temperature) {
     double largest = -INFINITY;
     for (int64_t col = 0; col < x.cols; col++)
         largest = fmax(largest, host_get(x, row, col));
     double sum = 0;
     for (int64_t col = 0; col < x.cols; col++)
-        sum += exp(host_get(x, row, col) - largest);
-    return largest + log(sum);
+        sum += exp((host_get(x, row, col) - largest) / temperature);
+    return largest / temperature + log(sum);
 }
 
 static void summarise_logits(const KernelContext *context, const Op *op) {
@@ -19,8 +21,10 @@ static void summarise_logits(const KernelContext *context, const Op *op) {
     for (int64_t row = 0; row < args->logits.rows; row++) {
         int64_t target = host_index(args->targets, row) - args->first_class;
         bool is_here = target >= 0 && target < args->logits.cols;
-        host_set(args->summary, 0, 2 * row, log_sum_exp(args->logits, row));
-        host_set(args->summary, 0, 2 * row + 1, is_here ? host_get(args->logits, row, target) : 0);
+        double temperature = args->temperature > 0 ? args->temperature : 1;
+        host_set(args->summary, 0, 2 * row, log_sum_exp(args->logits, row, temperature));
+        host_set(args->summary, 0, 2 * row + 1,
+                 is_here ? host_get(args->logits, row, target) / temperature : 0);
     }
 }
 
@@ -47,13 +51,50 @@ static void cross_entropy(const KernelContext *context, const Op *op) {
         INVARIANT(is_part || (target >= 0 && target < logits.cols));
         LogitsSummary all =
             is_part ? reference_join_summaries(args->summaries, row)
-                    : (LogitsSummary){log_sum_exp(logits, row), host_get(logits, row, target)};
+                    : (LogitsSummary){log_sum_exp(logits, row, 1), host_get(logits, row, target)};
         host_set(args->losses, 0, row, all.log_sum - all.target);
         for (int64_t col = 0; tensor_exists(args->d_logits) && col < logits.cols; col++) {
             double probability = exp(host_get(logits, row, col) - all.log_sum);
             host_set(args->d_logits, row, col,
                      host_get(args->weights, 0, row) * (probability - (col == target)));
         }
+    }
+}
+
+static void distill(const KernelContext *context, const Op *op) {
+    (void)context;
+    const DistillArgs *args = &op->distill;
+    for (int64_t row = 0; row < args->logits.rows; row++) {
+        int64_t target = host_index(args->targets, row) - args->first_class;
+        LogitsSummary plain = reference_join_summaries(args->summaries[0], row);
+        double student_sum = reference_join_summaries(args->summaries[1], row).log_sum;
+        double teacher_sum = reference_join_summaries(args->summaries[2], row).log_sum;
+        double divergence = host_get(args->divergences, 0, row);
+        for (int64_t col = 0; col < args->logits.cols; col++) {
+            double logit = host_get(args->logits, row, col);
+            double student = logit / args->temperature - student_sum;
+            double teacher =
+                host_get(args->teacher_logits, row, col) / args->temperature - teacher_sum;
+            divergence += exp(teacher) * (teacher - student);
+            if (tensor_exists(args->d_logits))
+                host_set(args->d_logits, row, col,
+                         host_get(args->weights, 0, row) *
+                             ((1 - args->alpha) * (exp(logit - plain.log_sum) - (col == target)) +
+                              args->alpha * args->temperature * (exp(student) - exp(teacher))));
+        }
+        host_set(args->losses, 0, row, plain.log_sum - plain.target);
+        host_set(args->divergences, 0, row, divergence);
+    }
+}
+
+static void dequantise(const KernelContext *context, const Op *op) {
+    (void)context;
+    for (int64_t i = 0; i < tensor_count(op->dequantise.out); i++) {
+        const uint32_t *block = host_at(op->dequantise.blocks, 0, i / NF4_VALUES * NF4_WORDS);
+        float scale;
+        memcpy(&scale, &block[NF4_WORDS - 1], sizeof scale);
+        host_set(op->dequantise.out, 0, i,
+                 nf4_levels[block[i % NF4_VALUES / 8] >> i % 8 * 4 & 15] * scale);
     }
 }
 
@@ -94,4 +135,6 @@ void reference_add_training(Kernel *kernels) {
     kernels[OP_SUMMARISE_LOGITS].run = summarise_logits;
     kernels[OP_SUM_SQUARES].run = sum_squares;
     kernels[OP_ADAMW].run = adamw;
+    kernels[OP_DISTILL].run = distill;
+    kernels[OP_DEQUANTISE].run = dequantise;
 }

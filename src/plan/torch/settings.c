@@ -24,6 +24,8 @@ bool torch_choose_stack(Planner *planner, Error *error) {
                  : stack_is(planner, "torchtune") ? STACK_TORCHTUNE
                                                   : STACK_TORCHTITAN;
     planner->stack = &torch_stacks[id];
+    if (settings->teacher_model_name_or_path)
+        return fail_input(error, "distillation is planned only for firn. Remove stack.");
     if (!planner->site.backend)
         return fail_input(error,
                           "stack %s is planned from a GPU's figures, and %s has none. Set site to "
@@ -99,7 +101,7 @@ static void set_method(TorchJob *job, const Planner *planner, Arrangement arrang
                          : strcmp(granularity, "full") == 0      ? RECOMPUTE_ALL
                          : strcmp(granularity, "selective") == 0 ? RECOMPUTE_CORE
                                                                  : RECOMPUTE_SOME;
-    job->four_bits = settings_foreign_is(settings, "load_in_4bit", TRUE_WORDS);
+    job->four_bits = settings->load_in_4bit;
     job->compiled = settings_foreign_is(settings, "torch_compile", TRUE_WORDS);
     job->chunked_loss = settings_foreign_is(settings, "use_liger_kernel", TRUE_WORDS) ||
                         settings_foreign_is(settings, "loss_type", "chunked_nll");
@@ -134,7 +136,8 @@ TorchJob torch_job(Planner *planner, Arrangement arrangement) {
     job.span = typical.span;
     job.longest = (double)(settings->packing ? planner->workload.cap : worst.longest);
     job.most_tokens =
-        is_flat ? (double)worst.tokens : job.longest * (double)arrangement.micro_batch;
+        is_flat ? (double)worst.tokens
+                : job.longest * (double)(arrangement.micro_batch * planner->workload.sides);
     job.has_ragged_length = !settings_given(settings, "pad_to_multiple_of") &&
                             (fmod(job.longest, 8) != 0 || typical.span < 0.999 * job.longest);
     return job;

@@ -1,5 +1,7 @@
 // Kernels that pass over their operands once.
 #include "device/cpu/vector/level.h"
+
+#include "base/nf4.h"
 #include "device/reference/dropout.h"
 
 enum {
@@ -218,7 +220,33 @@ static void dropout(const KernelContext *context, const Op *op) {
     cpu_run_rows(context, op, op->dropout.x.rows, op->dropout.x.cols, dropout_rows);
 }
 
+// A block's 16 values are computed once, and then looked up.
+static void dequantise_blocks(const Op *op, int64_t first, int64_t end) {
+    Tensor out = op->dequantise.out;
+    for (int64_t i = first; i < end; i++) {
+        const uint32_t *block = host_at(op->dequantise.blocks, 0, i * NF4_WORDS);
+        float scale;
+        float levels[16];
+        float values[NF4_VALUES];
+        memcpy(&scale, &block[NF4_WORDS - 1], sizeof scale);
+        for (int j = 0; j < 16; j++)
+            levels[j] = nf4_levels[j] * scale;
+        for (int word = 0; word < NF4_WORDS - 1; word++)
+#pragma GCC unroll 8
+            for (int j = 0; j < 8; j++)
+                values[8 * word + j] = levels[block[word] >> 4 * j & 15];
+        row_scale((Row){host_at(out, 0, i * NF4_VALUES), out.type, NF4_VALUES},
+                  row_of_floats(values, NF4_VALUES), 1, false);
+    }
+}
+
+static void dequantise(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, tensor_count(op->dequantise.out) / NF4_VALUES, 4 * NF4_VALUES,
+                 dequantise_blocks);
+}
+
 void AT_LEVEL(vector_add_elementwise)(Kernel *kernels) {
+    kernels[OP_DEQUANTISE] = (Kernel){.run = dequantise};
     kernels[OP_ADD] = (Kernel){.run = add};
     kernels[OP_GATHER_ROWS] = (Kernel){.run = gather_rows};
     kernels[OP_SCATTER_ROWS] = (Kernel){.run = scatter_rows};

@@ -20,17 +20,19 @@ static void summarise_rows(const Op *op, int64_t first, int64_t end) {
         float *values = host_at(args->logits, row, 0);
         Row logits = row_of_floats(values, args->logits.cols);
         float largest = largest_logit(logits);
+        float scale = args->temperature > 0 ? 1 / args->temperature : 1;
         double sum = 0;
         for (int64_t start = 0; start < logits.size; start += BLOCK) {
-            float block[BLOCK]; // the logits must stay
-            int64_t count = size_min(BLOCK, logits.size - start);
-            sum += row_exponentiate(
-                row_of_floats(memcpy(block, values + start, count * sizeof(float)), count),
-                largest);
+            Floats part = {0};
+            for (int64_t col = start; col < size_min(start + BLOCK, logits.size); col += LANES)
+                part +=
+                    floats_first(floats_exp2((row_load(logits, col) - largest) * (scale * LOG2_E)),
+                                 logits.size - col, 0);
+            sum += floats_sum(part);
         }
-        host_set(args->summary, 0, 2 * row, largest + log(sum));
+        host_set(args->summary, 0, 2 * row, largest * scale + log(sum));
         host_set(args->summary, 0, 2 * row + 1,
-                 target >= 0 && target < logits.size ? values[target] : 0);
+                 target >= 0 && target < logits.size ? values[target] * scale : 0);
     }
 }
 
@@ -69,6 +71,45 @@ static void cross_entropy_rows(const Op *op, int64_t first, int64_t end) {
 static void cross_entropy(const KernelContext *context, const Op *op) {
     Tensor logits = op->cross_entropy.logits;
     cpu_run_rows(context, op, logits.rows, 2 * logits.cols, cross_entropy_rows);
+}
+
+static void distill_rows(const Op *op, int64_t first, int64_t end) {
+    const DistillArgs *args = &op->distill;
+    for (int64_t row = first; row < end; row++) {
+        Row logits = row_of_floats(host_at(args->logits, row, 0), args->logits.cols);
+        Row taught = row_of_floats(host_at(args->teacher_logits, row, 0), logits.size);
+        int64_t target = host_index(args->targets, row) - args->first_class;
+        LogitsSummary plain = reference_join_summaries(args->summaries[0], row);
+        float student_sum = (float)reference_join_summaries(args->summaries[1], row).log_sum;
+        float teacher_sum = (float)reference_join_summaries(args->summaries[2], row).log_sum;
+        float scale = 1 / args->temperature;
+        bool trains = tensor_exists(args->d_logits);
+        float weight = trains ? (float)host_get(args->weights, 0, row) : 0;
+        Floats divergence = {0};
+        for (int64_t col = 0; col < logits.size; col += LANES) {
+            Floats logit = row_load(logits, col);
+            Floats student = logit * scale - student_sum;
+            Floats teacher = row_load(taught, col) * scale - teacher_sum;
+            Floats share = floats_exp2(teacher * LOG2_E);
+            divergence += floats_first(share * (teacher - student), logits.size - col, 0);
+            if (!trains)
+                continue;
+            Floats error = floats_exp2((logit - (float)plain.log_sum) * LOG2_E);
+            if (target >= col && target < col + LANES)
+                error[target - col] -= 1;
+            row_store(
+                row_of(args->d_logits, row), col,
+                weight * ((1 - args->alpha) * error + args->alpha * args->temperature *
+                                                          (floats_exp2(student * LOG2_E) - share)));
+        }
+        host_set(args->losses, 0, row, plain.log_sum - plain.target);
+        host_set(args->divergences, 0, row,
+                 host_get(args->divergences, 0, row) + floats_sum(divergence));
+    }
+}
+
+static void distill(const KernelContext *context, const Op *op) {
+    cpu_run_rows(context, op, op->distill.logits.rows, 4 * op->distill.logits.cols, distill_rows);
 }
 
 // Blocks from `first` up to `end` of a dense tensor.
@@ -151,6 +192,7 @@ static void adamw(const KernelContext *context, const Op *op) {
 void AT_LEVEL(vector_add_training)(Kernel *kernels) {
     kernels[OP_CROSS_ENTROPY] = (Kernel){.run = cross_entropy};
     kernels[OP_SUMMARISE_LOGITS] = (Kernel){.run = summarise_logits};
+    kernels[OP_DISTILL] = (Kernel){.run = distill};
     kernels[OP_SUM_SQUARES] = (Kernel){.run = sum_squares};
     kernels[OP_ADAMW] = (Kernel){.run = adamw};
 }

@@ -262,3 +262,31 @@ KERNEL adamw(TENSOR(weights), TENSOR(gradients), TENSOR(means), TENSOR(variances
     store(gradients, row, col, quad_of(0));
     store(rounded, row, col, weight);
 }
+
+// As in base/nf4.c. `out` is one row.
+KERNEL dequantise(TENSOR(out), TENSOR(blocks)) {
+    const float levels[16] = {-1,
+                              -0.696192801F,
+                              -0.525073051F,
+                              -0.394917488F,
+                              -0.284441382F,
+                              -0.18477343F,
+                              -0.0910500363F,
+                              0,
+                              0.0795802996F,
+                              0.160930201F,
+                              0.246112302F,
+                              0.337915242F,
+                              0.440709829F,
+                              0.562617004F,
+                              0.722956836F,
+                              1};
+    View OPEN(out), OPEN(blocks);
+    TAKE_QUAD(out);
+    GLOBAL int *block = indices_of(blocks) + col / 64 * 9;
+    u32 codes = (u32)block[col % 64 / 8] >> col % 8 * 4;
+    Quad quad;
+    EACH(i, 4)
+        quad.at[i] = levels[codes >> 4 * i & 15] * float_from_bits((u32)block[8]);
+    store(out, row, col, quad);
+}

@@ -145,11 +145,11 @@ typedef struct {
 } Summary;
 
 // `logits` is a row that the whole group shares.
-FUNCTION Summary summarise_row(View logits, i64 target, SHARED float *spare) {
+FUNCTION Summary summarise_row(View logits, i64 target, float scale, SHARED float *spare) {
     float largest = LOWEST;
     float sum = 0;
     EACH_QUAD(col, logits.cols, THREADS) {
-        Quad quad = load(logits, 0, col);
+        Quad quad = quad_scaled(load(logits, 0, col), scale);
         float before = largest;
         EACH(i, 4)
             largest = col + i < logits.cols ? fmax(largest, quad.at[i]) : largest;
@@ -159,15 +159,16 @@ FUNCTION Summary summarise_row(View logits, i64 target, SHARED float *spare) {
     }
     Summary summary = {team_largest(largest, THREADS, spare), 0, 0};
     summary.log_sum = log(team_sum(sum * exp(largest - summary.largest), THREADS, spare));
-    summary.target = target >= 0 && target < logits.cols ? get(logits, 0, target) : 0;
+    summary.target = target >= 0 && target < logits.cols ? get(logits, 0, target) * scale : 0;
     return summary;
 }
 
-KERNEL summarise_logits(TENSOR(summary), TENSOR(logits), TENSOR(targets), i64 first_class) {
+KERNEL summarise_logits(TENSOR(summary), TENSOR(logits), TENSOR(targets), i64 first_class,
+                        float scale) {
     SHARED_ARRAY float spare[THREADS];
     View OPEN(summary), OPEN(logits), OPEN(targets);
     Summary own = summarise_row(view_rows(logits, GROUP_X, 1),
-                                indices_of(targets)[GROUP_X] - first_class, spare);
+                                indices_of(targets)[GROUP_X] - first_class, scale, spare);
     if (THREAD == 0) {
         set(summary, 0, 2 * GROUP_X, own.largest + own.log_sum);
         set(summary, 0, 2 * GROUP_X + 1, own.target);
@@ -193,7 +194,7 @@ KERNEL cross_entropy(TENSOR(logits), TENSOR(targets), TENSOR(weights), TENSOR(lo
     i64 row = GROUP_X;
     i64 target = indices_of(targets)[row] - first_class;
     View own = view_cols(view_rows(logits, row, 1), 0, summaries.type ? 0 : logits.cols);
-    Summary all = summarise_row(own, target, spare);
+    Summary all = summarise_row(own, target, 1, spare);
     if (summaries.type)
         all = join_summaries(summaries, row);
     if (THREAD == 0)
@@ -203,5 +204,40 @@ KERNEL cross_entropy(TENSOR(logits), TENSOR(targets), TENSOR(weights), TENSOR(lo
         EACH(i, 4)
             quad.at[i] = exp(quad.at[i] - all.largest - all.log_sum) - (col + i == target);
         store(d_logits, row, col, quad_scaled(quad, get(weights, row, 0)));
+    }
+}
+
+KERNEL distill(TENSOR(logits), TENSOR(taught), TENSOR(targets), TENSOR(weights), TENSOR(losses),
+               TENSOR(divergences), TENSOR(d_logits), TENSOR(plain), TENSOR(students),
+               TENSOR(teachers), i64 first_class, float alpha, float temperature) {
+    SHARED_ARRAY float spare[THREADS];
+    View OPEN(logits), OPEN(taught), OPEN(targets), OPEN(weights), OPEN(losses), OPEN(divergences);
+    View OPEN(d_logits), OPEN(plain), OPEN(students), OPEN(teachers);
+    i64 row = GROUP_X;
+    i64 target = indices_of(targets)[row] - first_class;
+    Summary all = join_summaries(plain, row);
+    Summary student_sum = join_summaries(students, row);
+    Summary teacher_sum = join_summaries(teachers, row);
+    float weight = d_logits.type != ABSENT ? get(weights, row, 0) : 0;
+    float divergence = 0;
+    EACH_QUAD(col, logits.cols, THREADS) {
+        Quad own = load(logits, row, col);
+        Quad other = load(taught, row, col);
+        EACH(i, 4) {
+            float student =
+                own.at[i] * (1 / temperature) - student_sum.largest - student_sum.log_sum;
+            float teacher =
+                other.at[i] * (1 / temperature) - teacher_sum.largest - teacher_sum.log_sum;
+            float error = exp(own.at[i] - all.largest - all.log_sum) - (col + i == target ? 1 : 0);
+            divergence += col + i < logits.cols ? exp(teacher) * (teacher - student) : 0;
+            own.at[i] = weight *
+                        ((1 - alpha) * error + alpha * temperature * (exp(student) - exp(teacher)));
+        }
+        store(d_logits, row, col, own);
+    }
+    divergence = team_sum(divergence, THREADS, spare);
+    if (THREAD == 0) {
+        set(losses, row, 0, all.largest + all.log_sum - all.target);
+        set(divergences, row, 0, get(divergences, row, 0) + divergence);
     }
 }

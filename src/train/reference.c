@@ -1,0 +1,183 @@
+#include "train/reference.h"
+
+#include "base/console.h"
+#include "base/files.h"
+#include "base/random.h"
+#include "train/stop.h"
+
+#include <xxhash.h>
+
+#define REFERENCE_FILE "reference_log_probabilities.bin"
+
+// Before the training samples' float64 values and then the held-out ones'. An XXH3 of all follows.
+typedef struct {
+    char name[8];
+    int64_t format, steps, training_count, held_out_count;
+    uint64_t training_key, held_out_key; // the latter is 0 without those values
+} Header;
+
+static Header header_of(const Reference *reference) {
+    return (Header){"firnref",
+                    1,
+                    reference->steps,
+                    reference->training_count,
+                    reference->held_out_count,
+                    reference->training_key,
+                    reference->has_held_out ? reference->held_out_key : 0};
+}
+
+// What is missing, damaged or of other data is simply computed again.
+static void take_over(Reference *reference, const Text *file) {
+    Header header;
+    uint64_t sum = 0;
+    int64_t size = file->length - (int64_t)sizeof sum;
+    if (size < (int64_t)sizeof header)
+        return;
+    memcpy(&header, file->bytes, sizeof header);
+    memcpy(&sum, file->bytes + size, sizeof sum);
+    int64_t values = (size - (int64_t)sizeof header) / (int64_t)sizeof(double);
+    if (sum != XXH3_64bits(file->bytes, size) || header.format != 1 ||
+        header.training_key != reference->training_key ||
+        header.training_count != reference->training_count ||
+        header.held_out_count != values - header.training_count || header.held_out_count < 0)
+        return;
+    reference->steps = header.steps;
+    memcpy(reference->training, file->bytes + sizeof header,
+           header.training_count * sizeof(double));
+    reference->has_held_out = header.held_out_key == reference->held_out_key &&
+                              header.held_out_count == reference->held_out_count;
+    if (reference->has_held_out)
+        memcpy(reference->held_out,
+               file->bytes + sizeof header + header.training_count * sizeof(double),
+               header.held_out_count * sizeof(double));
+}
+
+void reference_open(Reference *reference, Mesh *mesh, const char *folder, const Splits *splits,
+                    const json_t *identity) {
+    static const char *const keys[] = {
+        "data", "model", "step_rows", "seed", "shuffle_dataset", "load_in_4bit", "bf16"};
+    reference->training_count = splits->train->count;
+    reference->held_out_count = splits->held_out ? splits->held_out->count : 0;
+    reference->training = alloc_zeroed(reference->training_count, sizeof(double));
+    reference->held_out = alloc_zeroed(reference->held_out_count, sizeof(double));
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        char *text = json_line(json_object_get(identity, keys[i]));
+        reference->training_key = random_key(reference->training_key, text);
+        free(text);
+    }
+    reference->held_out_key =
+        random_bits(1, splits->held_out ? dataset_fingerprint(splits->held_out) : 0);
+    Text file = {0};
+    char *path = path_join(folder, REFERENCE_FILE);
+    if (mesh_leads(mesh) && file_read(path, &file, &(Error){0}))
+        take_over(reference, &file);
+    mesh_broadcast(mesh, &reference->steps, sizeof reference->steps);
+    mesh_broadcast(mesh, &reference->has_held_out, sizeof reference->has_held_out);
+    mesh_broadcast(mesh, reference->training, reference->training_count * (int64_t)sizeof(double));
+    mesh_broadcast(mesh, reference->held_out, reference->held_out_count * (int64_t)sizeof(double));
+    text_free(&file);
+    free(path);
+}
+
+static int64_t steps_needed(const Schedule *schedule) {
+    return size_min(schedule->steps, schedule->epoch_steps);
+}
+
+bool reference_is_complete(const Reference *reference, const Schedule *schedule) {
+    return reference->steps >= steps_needed(schedule) && reference->has_held_out;
+}
+
+static bool save(const Reference *reference, Mesh *mesh, const char *folder, Error *error) {
+    Header header = header_of(reference);
+    Text file = {0};
+    char *path = path_join(folder, REFERENCE_FILE);
+    text_append(&file, (const char *)&header, sizeof header);
+    text_append(&file, (const char *)reference->training,
+                reference->training_count * (int64_t)sizeof(double));
+    text_append(&file, (const char *)reference->held_out,
+                reference->held_out_count * (int64_t)sizeof(double));
+    text_append(&file, (const char *)&(uint64_t){XXH3_64bits(file.bytes, file.length)},
+                sizeof(uint64_t));
+    bool ok = mesh_agree(
+        mesh, !mesh_leads(mesh) || file_write(path, file.bytes, file.length, error), error);
+    text_free(&file);
+    free(path);
+    return ok;
+}
+
+// Each rank has recorded its own samples, and left zeros for the others.
+static void collect(Mesh *mesh, double *fresh, double *values, int64_t count) {
+    mesh_combine(mesh, COMBINE_SUM, fresh, count);
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = fresh[i] != 0 ? fresh[i] : values[i];
+        fresh[i] = 0;
+    }
+}
+
+static bool take_steps(Reference *reference, Engine *engine, const Schedule *schedule,
+                       const char *folder, double deadline, Error *error) {
+    Mesh *mesh = engine->mesh;
+    double *fresh = alloc_zeroed(reference->training_count, sizeof *fresh);
+    double interval = schedule->settings->save_interval;
+    double saved_at = clock_seconds();
+    Progress progress = {0};
+    bool ok = true;
+    reference->feed.objective.record = fresh;
+    while (ok && reference->steps < steps_needed(schedule)) {
+        double start = clock_seconds();
+        progress_show(&progress, (double)reference->steps / (double)steps_needed(schedule), false,
+                      "reference: %s of %s batches", label_count(reference->steps).text,
+                      label_count(steps_needed(schedule)).text);
+        ok = feed_run(&reference->feed, engine, schedule_rows(schedule, reference->steps + 1), 0,
+                      &(FeedTotals){0}, error);
+        reference->steps += ok;
+        stop_note_progress();
+        if (ok && mesh_any(mesh, deadline > 0 && 3 * clock_seconds() - 2 * start > deadline) &&
+            reference->steps < steps_needed(schedule)) {
+            error_set(error, ERROR_STOPPED, "stopped for max_time");
+            ok = false;
+        }
+        if ((!ok && error->kind != ERROR_STOPPED) ||
+            (ok && !mesh_any(mesh, interval > 0 && clock_seconds() - saved_at > interval)))
+            continue;
+        collect(mesh, fresh, reference->training, reference->training_count);
+        ok = save(reference, mesh, folder, error) && ok;
+        saved_at = clock_seconds();
+    }
+    progress_end(&progress);
+    if (ok)
+        collect(mesh, fresh, reference->training, reference->training_count);
+    free(fresh);
+    return ok;
+}
+
+static bool take_held_out(Reference *reference, Engine *engine, Feed *held_out, Error *error) {
+    Objective objective = held_out->objective;
+    double *fresh = alloc_zeroed(reference->held_out_count, sizeof *fresh);
+    held_out->objective = (Objective){.record = fresh};
+    reference->has_held_out =
+        !held_out->order || feed_evaluate(held_out, engine, &(FeedTotals){0}, error);
+    held_out->objective = objective;
+    if (reference->has_held_out)
+        collect(engine->mesh, fresh, reference->held_out, reference->held_out_count);
+    free(fresh);
+    return reference->has_held_out;
+}
+
+bool reference_complete(Reference *reference, Engine *engine, const Schedule *schedule,
+                        Feed *held_out, const char *folder, double deadline, Error *error) {
+    stop_defer();
+    bool ok = (reference->has_held_out || take_held_out(reference, engine, held_out, error)) &&
+              take_steps(reference, engine, schedule, folder, deadline, error) &&
+              save(reference, engine->mesh, folder, error);
+    if (!ok && error->kind == ERROR_STOPPED)
+        error_append(error, " while computing the reference. Run the same command to go on.");
+    return ok;
+}
+
+void reference_free(Reference *reference) {
+    feed_free(&reference->feed);
+    free(reference->training);
+    free(reference->held_out);
+    *reference = (Reference){0};
+}

@@ -14,6 +14,18 @@ float f16_to_float(uint16_t value) {
     return value & 0x8000 ? -size : size;
 }
 
+uint16_t f16_from_float(float value) {
+    uint16_t sign = signbit(value) ? 0x8000 : 0;
+    float size = fabsf(value);
+    if (!(size < 65520))
+        return sign | (isnan(size) ? 0x7E00 : 0x7C00);
+    if (size < 0x1p-14F)
+        return sign | (uint16_t)lrintf(size * 0x1p24F);
+    uint32_t bits;
+    memcpy(&bits, &size, sizeof bits);
+    return sign | (uint16_t)((bits - (112U << 23) + 0xFFF + (bits >> 13 & 1)) >> 13);
+}
+
 const char *type_name(NumberType type) {
     static const char *const names[] = {"float32", "bfloat16", "float16", "int32"};
     return names[type];

@@ -9,6 +9,7 @@ typedef bool CommandFunction(Settings *settings, Mesh *mesh, Error *error);
 CommandFunction command_train, command_data, command_eval, command_generate, command_selftest;
 CommandFunction command_plan, command_tune;
 CommandFunction command_submit, command_status, command_cancel, command_job;
+CommandFunction command_merge, command_export;
 CommandFunction command_doctor, command_report;
 CommandFunction command_synth;
 

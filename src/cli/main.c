@@ -47,6 +47,11 @@ static const Command commands[] = {
      "Have other models write training data. The same command resumes.",
      "--dataset_name seeds.jsonl --roles roles.yaml --output records.jsonl \\\n"
      "    --base_url http://localhost:8000/v1"},
+    {"merge", COMMAND_MERGE, command_merge, "Add a LoRA adapter into its base model's weights.",
+     "--model_name_or_path runs/first --output runs/merged"},
+    {"export", COMMAND_EXPORT, command_export,
+     "Write a model, with its adapter, as a GGUF for llama.cpp.",
+     "--model_name_or_path runs/first --quant q4_k_m --output first.gguf"},
     {"eval", COMMAND_EVAL, command_eval, "Measure loss and perplexity on a data set.",
      "--model_name_or_path runs/first --dataset_name held_out.jsonl"},
     {"generate", COMMAND_GENERATE, command_generate, "Answer or continue a prompt.",

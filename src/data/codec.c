@@ -3,6 +3,7 @@
 #include "base/alloc.h"
 #include "base/files.h"
 #include "formats/hub.h"
+#include "text/gguf/vocabulary.h"
 
 #include <string.h>
 
@@ -16,9 +17,14 @@ static bool read_date(const Settings *settings, struct tm *date, Error *error) {
                       settings->chat_template_date);
 }
 
+// With a GGUF's metadata, `folder` is that file.
 static bool open_tokenizer(Codec *codec, const Settings *settings, const char *folder,
-                           Error *error) {
-    if (tokenizer_exists(folder))
+                           const json_t *metadata, Error *error) {
+    if (metadata) {
+        codec->tokenizer = vocabulary_read(metadata, &codec->no_tokenizer);
+        if (!codec->tokenizer)
+            error_context(&codec->no_tokenizer, "%s", folder);
+    } else if (tokenizer_exists(folder))
         codec->tokenizer = tokenizer_open(folder, &codec->no_tokenizer);
     else if (settings->from_scratch)
         codec->tokenizer = tokenizer_open_bytes();
@@ -31,13 +37,13 @@ static bool open_tokenizer(Codec *codec, const Settings *settings, const char *f
            tokenizer_set_end_token(codec->tokenizer, settings->eos_token, error);
 }
 
-bool codec_open(Codec *codec, const Settings *settings, const char *model_folder,
-                const char *adapter_folder, Error *error) {
-    *codec = (Codec){0};
+static bool open_parts(Codec *codec, const Settings *settings, const char *model_folder,
+                       const json_t *metadata, const char *adapter_folder, Error *error) {
     struct tm date;
     const char *folder =
         adapter_folder && tokenizer_exists(adapter_folder) ? adapter_folder : model_folder;
-    if (!read_date(settings, &date, error) || !open_tokenizer(codec, settings, folder, error))
+    if (!read_date(settings, &date, error) ||
+        !open_tokenizer(codec, settings, folder, folder == model_folder ? metadata : NULL, error))
         return false;
     if (!codec->tokenizer)
         return true;
@@ -52,8 +58,13 @@ bool codec_open(Codec *codec, const Settings *settings, const char *model_folder
         return codec->template != NULL;
     }
     folder = adapter_folder && chat_template_exists(adapter_folder) ? adapter_folder : model_folder;
-    if (chat_template_exists(folder))
+    bool in_folder = chat_template_exists(folder);
+    codec->has_own_template = in_folder || json_string_at(metadata, GGUF_TEMPLATE_KEY);
+    if (in_folder)
         codec->template = chat_template_open(folder, codec->tokenizer, date, &codec->no_template);
+    else if (codec->has_own_template)
+        codec->template =
+            chat_template_open_gguf(metadata, folder, codec->tokenizer, date, &codec->no_template);
     else if (settings->from_scratch)
         codec->template = chat_template_open_builtin(codec->tokenizer, &codec->no_template);
     else
@@ -62,6 +73,16 @@ bool codec_open(Codec *codec, const Settings *settings, const char *model_folder
                   "use the model's instruction-tuned variant.",
                   folder);
     return true;
+}
+
+bool codec_open(Codec *codec, const Settings *settings, const char *model_folder,
+                const char *adapter_folder, Error *error) {
+    *codec = (Codec){0};
+    GgufFile file = {0};
+    bool ok = (!path_is_file(model_folder) || gguf_read(&file, model_folder, error)) &&
+              open_parts(codec, settings, model_folder, file.metadata, adapter_folder, error);
+    gguf_free(&file);
+    return ok;
 }
 
 bool codec_save(const Codec *codec, const char *folder, Error *error) {

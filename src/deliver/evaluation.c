@@ -8,17 +8,9 @@ static void rehearse(Engine *engine, void *feed) {
     feed_rehearse(feed, engine);
 }
 
-typedef struct {
-    const Settings *settings;
-    Mesh *mesh;
-    ModelSource source;
-    Codec codec;
-    Splits splits;
-} Inputs;
-
 // One process evaluates a run file that was written for many ranks, too.
-static bool open_inputs(void *context, Error *error) {
-    Inputs *inputs = context;
+bool evaluation_open_inputs(void *context, Error *error) {
+    EvaluationInputs *inputs = context;
     ModelSource *source = &inputs->source;
     Settings chosen = *inputs->settings;
     if (chosen.eval_dataset_name) {
@@ -34,14 +26,24 @@ static bool open_inputs(void *context, Error *error) {
            splits_check(&inputs->splits, &chosen, limits, error);
 }
 
+const Dataset *evaluation_dataset(const EvaluationInputs *inputs) {
+    return inputs->splits.held_out ? inputs->splits.held_out : inputs->splits.train;
+}
+
+void evaluation_close_inputs(EvaluationInputs *inputs) {
+    splits_free(&inputs->splits);
+    codec_free(&inputs->codec);
+    source_close(&inputs->source);
+}
+
 bool evaluation_run(const Settings *settings, Mesh *mesh, FeedTotals *totals, Error *error) {
-    Inputs inputs = {settings, mesh};
+    EvaluationInputs inputs = {settings, mesh};
     Feed feed = {0};
     Engine engine = {0};
-    bool ok = mesh_leader_first(mesh, open_inputs, &inputs, error);
+    bool ok = mesh_leader_first(mesh, evaluation_open_inputs, &inputs, error);
     if (ok) {
-        feed_create(&feed, inputs.splits.held_out ? inputs.splits.held_out : inputs.splits.train,
-                    (OrderOptions){0}, settings->per_device_eval_batch_size, false);
+        feed_create(&feed, evaluation_dataset(&inputs), (OrderOptions){0},
+                    settings->per_device_eval_batch_size, false);
         EngineWork work = {.bf16 = settings->bf16,
                            .positions = feed.worst.longest,
                            .rehearse = rehearse,
@@ -57,8 +59,6 @@ bool evaluation_run(const Settings *settings, Mesh *mesh, FeedTotals *totals, Er
                        inputs.source.folder));
     engine_close(&engine);
     feed_free(&feed);
-    splits_free(&inputs.splits);
-    codec_free(&inputs.codec);
-    source_close(&inputs.source);
+    evaluation_close_inputs(&inputs);
     return ok;
 }

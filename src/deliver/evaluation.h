@@ -5,3 +5,17 @@
 
 // Reads the data as `train` would. With held-out data in the settings, that is what is evaluated.
 bool evaluation_run(const Settings *settings, Mesh *mesh, FeedTotals *totals, Error *error);
+
+// The caller sets the first two.
+typedef struct {
+    const Settings *settings;
+    Mesh *mesh;
+    ModelSource source;
+    Codec codec;
+    Splits splits;
+} EvaluationInputs;
+
+// Work for mesh_leader_first, on EvaluationInputs. They must be closed even if this fails.
+bool evaluation_open_inputs(void *context, Error *error);
+const Dataset *evaluation_dataset(const EvaluationInputs *inputs);
+void evaluation_close_inputs(EvaluationInputs *inputs);

@@ -1,10 +1,10 @@
 #include "deliver/generation.h"
 
 #include "base/alloc.h"
-#include "base/files.h"
 #include "base/random.h"
 #include "data/codec.h"
 #include "deliver/sampling.h"
+#include "deliver/stops.h"
 #include "model/engine.h"
 
 #include <inttypes.h>
@@ -81,33 +81,6 @@ static bool encode_prompt(Generator *generator, Error *error) {
                        prompt->count, limit));
 }
 
-static void add_ids(json_t *list, json_t *ids) {
-    if (json_array_extend(list, ids) != 0)
-        json_array_append(list, ids);
-}
-
-static void find_end_tokens(Generator *generator) {
-    const Codec *codec = &generator->codec;
-    json_t *list = generator->end_tokens = json_pack(
-        "[i,i]",
-        tokenizer_find(codec->tokenizer, tokenizer_role_token(codec->tokenizer, "eos_token")),
-        generator->is_chat ? chat_template_end_token(codec->template) : -1);
-    json_t *config =
-        json_folder_read(generator->source.folder, "generation_config.json", &(Error){0});
-    if (!generator->settings->from_scratch)
-        add_ids(list, json_object_get(config, "eos_token_id"));
-    json_decref(config);
-}
-
-static bool is_end_token(const Generator *generator, int32_t id) {
-    for (size_t i = 0; i < json_array_size(generator->end_tokens); i++) {
-        const json_t *end = json_array_get(generator->end_tokens, i);
-        if (json_is_integer(end) && json_integer_value(end) == id)
-            return true;
-    }
-    return false;
-}
-
 static void issue(Generator *generator, const Batch *batch, int64_t past, float *logits) {
     Engine *engine = &generator->engine;
     Pass pass = pass_begin(engine->device, engine->exchange, engine->model->type, batch);
@@ -182,7 +155,7 @@ static bool write_text(Generator *generator, FILE *live, Generated *generated, E
         if (id < 0)
             return fail_runtime(error, "the logits are not finite. Check the weights in %s.",
                                 generator->source.folder);
-        generated->ended = is_end_token(generator, id);
+        generated->ended = stops_have(generator->end_tokens, id);
         if (generated->ended)
             break;
         emit(generator, id, live, generated);
@@ -203,7 +176,7 @@ bool generation_run(const Settings *settings, FILE *live, Generated *generated, 
         codec_open(&generator.codec, settings, source->folder, source->adapter_folder, error) &&
         encode_prompt(&generator, error);
     if (ok)
-        find_end_tokens(&generator);
+        generator.end_tokens = stops_list(source, &generator.codec, generator.is_chat);
     EngineWork work = {.bf16 = settings->bf16,
                        .positions = generator.capacity,
                        .rehearse = rehearse,

@@ -251,6 +251,16 @@ static void read_model(ModelConfig *config, ConfigReader reader) {
                               "model's bf16, f16 or f32 release.");
 }
 
+bool model_config_parse(ModelConfig *config, json_t *source, Error *error) {
+    *config = (ModelConfig){.pad_token = -1, .source = source};
+    error->kind = ERROR_NONE;
+    read_model(config, (ConfigReader){source, error});
+    if (error->kind == ERROR_NONE)
+        return true;
+    model_config_free(config);
+    return false;
+}
+
 bool model_config_read(ModelConfig *config, const char *folder, Error *error) {
     *config = (ModelConfig){.pad_token = -1};
     if (!folder_has_file(folder, "config.json"))
@@ -258,15 +268,12 @@ bool model_config_read(ModelConfig *config, const char *folder, Error *error) {
                           "%s has no config.json. Name a Hugging Face model's folder or hub "
                           "id in model_name_or_path.",
                           folder);
-    config->source = json_folder_read(folder, "config.json", error);
-    if (!config->source)
+    json_t *source = json_folder_read(folder, "config.json", error);
+    if (!source)
         return false;
-    error->kind = ERROR_NONE;
-    read_model(config, (ConfigReader){config->source, error});
-    if (error->kind == ERROR_NONE)
+    if (model_config_parse(config, source, error))
         return true;
     error_context(error, "%s/config.json", folder);
-    model_config_free(config);
     return false;
 }
 

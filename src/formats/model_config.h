@@ -53,6 +53,8 @@ typedef struct {
 } ModelConfig;
 
 bool model_config_read(ModelConfig *config, const char *folder, Error *error);
+// From the contents of a config.json, which it takes over.
+bool model_config_parse(ModelConfig *config, json_t *source, Error *error);
 // Writes config.json with `dtype` as the weights' type.
 bool model_config_write(const ModelConfig *config, const char *dtype, const char *folder,
                         Error *error);

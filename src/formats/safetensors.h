@@ -19,7 +19,9 @@ int64_t shape_count(Shape shape);
 bool shape_equal(Shape a, Shape b);
 ShapeLabel shape_label(Shape shape); // [576, 1536]
 
-typedef struct {
+typedef struct StoredTensor StoredTensor;
+
+struct StoredTensor {
     char *name;
     const char *dtype; // as the format spells it: F32, BF16, I64, ...
     Shape shape;
@@ -28,13 +30,23 @@ typedef struct {
     const char *path;
     int descriptor;
     int64_t offset;
-} StoredTensor;
+    // Only for an F32 tensor that its file holds in another form:
+    bool (*decode)(const StoredTensor *tensor, int64_t first, int64_t count, float *out,
+                   Error *error);
+    const void *encoding;
+};
+
+struct OpenShard {
+    char *path;
+    int descriptor;
+};
 
 typedef struct {
     StoredTensor *tensors; // sorted by name
     int64_t count, capacity;
     struct OpenShard *shards;
     int64_t shard_count;
+    void *encodings; // which the tensors point into
 } TensorFiles;
 
 const char *safetensors_dtype(NumberType type);
@@ -44,6 +56,7 @@ bool stored_tensor_type(const StoredTensor *tensor, NumberType *type);
 // Opens STEM.safetensors, or the shards that STEM.safetensors.index.json names, and checks every
 // header against its file's size.
 bool tensor_files_open(TensorFiles *files, const char *folder, const char *stem, Error *error);
+void tensor_files_sort(TensorFiles *files);
 void tensor_files_close(TensorFiles *files);
 const StoredTensor *tensor_files_find(const TensorFiles *files, const char *name);
 // A hash of the names, the shapes and a sample of each tensor's bytes.

@@ -16,11 +16,6 @@
 
 enum { LENGTH_BYTES = 8, LARGEST_HEADER = 100 * 1000 * 1000 };
 
-struct OpenShard {
-    char *path;
-    int descriptor;
-};
-
 static const struct {
     const char *name;
     int64_t size;
@@ -205,6 +200,11 @@ static bool list_files(const char *folder, const char *stem, StringList *names, 
     return ok;
 }
 
+void tensor_files_sort(TensorFiles *files) {
+    if (files->count > 1)
+        qsort(files->tensors, (size_t)files->count, sizeof *files->tensors, compare_names);
+}
+
 bool tensor_files_open(TensorFiles *files, const char *folder, const char *stem, Error *error) {
     StringList names = {0};
     bool ok = list_files(folder, stem, &names, error);
@@ -216,8 +216,7 @@ bool tensor_files_open(TensorFiles *files, const char *folder, const char *stem,
         ok = read_header(files, shard, error);
     }
     string_list_free(&names);
-    if (ok && files->count > 1)
-        qsort(files->tensors, (size_t)files->count, sizeof *files->tensors, compare_names);
+    tensor_files_sort(files);
     for (int64_t i = 1; ok && i < files->count; i++)
         if (compare_names(&files->tensors[i - 1], &files->tensors[i]) == 0)
             ok = fail_input(error,
@@ -240,6 +239,7 @@ void tensor_files_close(TensorFiles *files) {
     }
     free(files->tensors);
     free(files->shards);
+    free(files->encodings);
     *files = (TensorFiles){0};
 }
 
@@ -265,9 +265,23 @@ bool tensor_files_fingerprint(const TensorFiles *files, uint64_t *fingerprint, E
     return true;
 }
 
+static bool decode_bytes(const StoredTensor *tensor, int64_t first_byte, int64_t size, void *out,
+                         Error *error) {
+    int64_t width = sizeof(float);
+    int64_t count = size_divide_up(first_byte % width + size, width);
+    float *values = alloc_resize(NULL, count, width);
+    bool ok = tensor->decode(tensor, first_byte / width, count, values, error);
+    if (ok)
+        memcpy(out, (char *)values + first_byte % width, size);
+    free(values);
+    return ok;
+}
+
 bool stored_tensor_read_bytes(const StoredTensor *tensor, int64_t first_byte, int64_t size,
                               void *out, Error *error) {
     INVARIANT(first_byte >= 0 && first_byte + size <= tensor->bytes);
+    if (tensor->decode)
+        return decode_bytes(tensor, first_byte, size, out, error);
     return file_read_at(tensor->descriptor, tensor->path, out, size, tensor->offset + first_byte,
                         error);
 }

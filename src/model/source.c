@@ -4,6 +4,8 @@
 #include "base/console.h"
 #include "base/files.h"
 #include "base/random.h"
+#include "formats/gguf/file.h"
+#include "formats/gguf/weights.h"
 
 #include <string.h>
 
@@ -45,6 +47,12 @@ static char *resolve(const char *key, const char *name, const char *revision, Hu
     return folder;
 }
 
+static char *resolve_model(ModelSource *source, const char *key, const char *name,
+                           const char *revision, HubFiles files, Error *error) {
+    source->is_gguf = gguf_is_file(name) || (path_is_file(name) && string_ends_with(name, ".gguf"));
+    return source->is_gguf ? alloc_string(name) : resolve(key, name, revision, files, error);
+}
+
 // Adapters that this run writes name their base, so that they load from any working directory.
 static void name_base(ModelSource *source, const char *name) {
     char *absolute = realpath(name, NULL);
@@ -58,8 +66,8 @@ static bool find_folders(ModelSource *source, const Settings *settings, HubFiles
     HubFiles base_files = settings->from_scratch ? HUB_DESCRIPTION : files;
     const char *name = settings->model_name_or_path;
     if (name) {
-        source->folder =
-            resolve("model_name_or_path", name, settings->model_revision, base_files, error);
+        source->folder = resolve_model(source, "model_name_or_path", name, settings->model_revision,
+                                       base_files, error);
         if (!source->folder)
             return false;
     }
@@ -86,8 +94,8 @@ static bool find_folders(ModelSource *source, const Settings *settings, HubFiles
             return fail_input(error,
                               "model_name_or_path must name the base model: a Hugging Face "
                               "folder, or a hub id like HuggingFaceTB/SmolLM2-135M-Instruct.");
-        source->folder =
-            resolve("the adapter's base_model_name_or_path", name, NULL, base_files, error);
+        source->folder = resolve_model(source, "the adapter's base_model_name_or_path", name, NULL,
+                                       base_files, error);
         if (!source->folder) {
             error_append(error, " Or give the base in model_name_or_path and the adapter in "
                                 "adapter_name_or_path.");
@@ -134,10 +142,15 @@ static bool check_tied_head(ModelSource *source, Error *error) {
 
 bool source_open(ModelSource *source, const Settings *settings, HubFiles files, Error *error) {
     *source = (ModelSource){0};
-    if (!find_folders(source, settings, files, error) ||
-        !model_config_read(&source->config, source->folder, error))
+    if (!find_folders(source, settings, files, error))
         return false;
-    return files == HUB_DESCRIPTION || settings->from_scratch ||
+    bool wants_weights = files != HUB_DESCRIPTION && !settings->from_scratch;
+    if (source->is_gguf)
+        return gguf_open_model(source->folder, &source->config,
+                               wants_weights ? &source->weights : NULL, error);
+    if (!model_config_read(&source->config, source->folder, error))
+        return false;
+    return !wants_weights ||
            (tensor_files_open(&source->weights, source->folder, MODEL_STEM, error) &&
             check_tied_head(source, error));
 }
@@ -161,8 +174,9 @@ bool source_open_text(ModelSource *source, const Settings *settings, Error *erro
     *source = (ModelSource){0};
     if (!find_folders(source, settings, HUB_DESCRIPTION, error))
         return false;
-    if (folder_has_file(source->folder, "config.json") &&
-        !model_config_read(&source->config, source->folder, error)) {
+    if (source->is_gguf ? !gguf_open_model(source->folder, &source->config, NULL, error)
+                        : folder_has_file(source->folder, "config.json") &&
+                              !model_config_read(&source->config, source->folder, error)) {
         console_warning("firn train would refuse this: %s", error->message);
         source->config = (ModelConfig){0};
     }

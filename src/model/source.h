@@ -12,7 +12,8 @@
 #define ADAPTER_STEM "adapter_model"
 
 typedef struct {
-    char *folder;
+    char *folder; // or the file, for a GGUF
+    bool is_gguf;
     ModelConfig config;
     TensorFiles weights; // empty for a model from scratch
     bool four_bits;      // whether the blocks' frozen matrices are kept as NF4

@@ -133,6 +133,18 @@ ChatTemplate *chat_template_open(const char *path, const Tokenizer *tokenizer, s
     return NULL;
 }
 
+ChatTemplate *chat_template_open_gguf(const json_t *metadata, const char *path,
+                                      const Tokenizer *tokenizer, struct tm date, Error *error) {
+    static const char *const keys[VARIANTS] = {GGUF_TEMPLATE_KEY, GGUF_TOOL_TEMPLATE_KEY};
+    ChatTemplate *template = alloc_zeroed(1, sizeof *template);
+    *template = (ChatTemplate){tokenizer, date};
+    for (int i = 0; i < VARIANTS && json_string_at(metadata, keys[i]); i++) {
+        template->variants[i].origin = alloc_format("%s (%s)", path, keys[i]);
+        text_append_string(&template->variants[i].source, json_string_at(metadata, keys[i]));
+    }
+    return prepare(template, error);
+}
+
 ChatTemplate *chat_template_open_builtin(const Tokenizer *tokenizer, Error *error) {
     ChatTemplate *template = alloc_zeroed(1, sizeof *template);
     template->tokenizer = tokenizer;
@@ -170,6 +182,11 @@ bool chat_template_save(const ChatTemplate *template, const char *folder, Error 
     free(tool_folder);
     free(tool_path);
     return ok;
+}
+
+const char *chat_template_source(const ChatTemplate *template, bool with_tools) {
+    const Variant *variant = &template->variants[with_tools ? WITH_TOOLS : PLAIN];
+    return variant->parsed ? text_string(&variant->source) : NULL;
 }
 
 uint64_t chat_template_fingerprint(const ChatTemplate *template) {

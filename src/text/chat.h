@@ -4,6 +4,9 @@
 #include "text/jinja/jinja.h"
 #include "text/tokenizer.h"
 
+#define GGUF_TEMPLATE_KEY "tokenizer.chat_template"
+#define GGUF_TOOL_TEMPLATE_KEY "tokenizer.chat_template.tool_use"
+
 typedef struct ChatTemplate ChatTemplate; // immutable once open, so threads may share it
 
 typedef struct {
@@ -31,11 +34,16 @@ bool chat_template_exists(const char *folder);
 // tokens and must outlive the template. `date` is what the template takes for today.
 ChatTemplate *chat_template_open(const char *path, const Tokenizer *tokenizer, struct tm date,
                                  Error *error);
+// The templates in a GGUF's metadata, which must have the plain one; `path` names the file.
+ChatTemplate *chat_template_open_gguf(const json_t *metadata, const char *path,
+                                      const Tokenizer *tokenizer, struct tm date, Error *error);
 // A plain template for a model that starts from scratch without one. Turns end in the end token.
 ChatTemplate *chat_template_open_builtin(const Tokenizer *tokenizer, Error *error);
 void chat_template_free(ChatTemplate *template);
 // Writes it where transformers and firn look for it.
 bool chat_template_save(const ChatTemplate *template, const char *folder, Error *error);
+// NULL if there is no separate one for tools.
+const char *chat_template_source(const ChatTemplate *template, bool with_tools);
 uint64_t chat_template_fingerprint(const ChatTemplate *template);
 // The id of the token that ends an assistant turn, or -1 if the template writes none.
 int32_t chat_template_end_token(const ChatTemplate *template);

@@ -10,6 +10,10 @@
 
 #define SPACE_MARK "\xE2\x96\x81" // SentencePiece's, U+2581
 
+// GPT-2's words, which ByteLevel has built in.
+#define BYTE_LEVEL_WORDS                                                                           \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
 // Jansson takes no zero byte in a key, so while a file is read, a noncharacter stands for it.
 #define ZERO_ESCAPE "\\ufdd0"
 #define ZERO_STAND_IN "\xEF\xB7\x90"
@@ -34,8 +38,8 @@ typedef enum {
 
 typedef struct {
     StepKind kind;
-    bool composes, compatible;          // the normal form
-    char *from, *text;                  // what is replaced; the replacement or the prefix
+    bool composes, compatible; // the normal form
+    char *from, *text;         // what is replaced or split at; the replacement or the prefix
     bool unless_present, only_at_start; // when a prefix is left out
     pcre2_code *pattern;
     SplitBehaviour behaviour;
@@ -138,6 +142,10 @@ void tokens_add(Tokens *tokens, int32_t id, int64_t start);
 int32_t byte_to_character(uint8_t byte);
 int byte_from_character(int32_t character); // or -1
 
+// The JSON of its tokenizer.json, with stand-ins for zero bytes. The caller releases it.
+json_t *tokenizer_describe(const Tokenizer *tokenizer);
+// From such JSON and the special tokens' roles, both of which it takes over.
+Tokenizer *tokenizer_create(json_t *description, json_t *roles, Error *error);
 // From the JSON of tokenizer.json; `tokenizer->config` may add tokens.
 bool tokenizer_build(Tokenizer *tokenizer, const json_t *description, Error *error);
 bool pipeline_read(Tokenizer *tokenizer, const json_t *description, Error *error);

@@ -9,10 +9,6 @@
 
 #define SPACES "\\t-\\r\\x{85}\\p{Z}"
 
-// GPT-2's words, which ByteLevel has built in.
-static const char byte_level_words[] =
-    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-
 static bool is_type(const json_t *part, const char *type) {
     const char *own = json_string_at(part, "type");
     return own && strcmp(own, type) == 0;
@@ -66,6 +62,7 @@ static bool add_split(Tokenizer *tokenizer, const char *pattern, bool literal, S
     PCRE2_SIZE offset = 0;
     translate_pattern(pattern, &translated);
     step.kind = STEP_SPLIT;
+    step.from = (char *)pattern;
     step.pattern = pcre2_compile(
         (PCRE2_SPTR)(literal ? pattern : text_string(&translated)), PCRE2_ZERO_TERMINATED,
         PCRE2_UTF |
@@ -142,7 +139,7 @@ static bool read_pre_tokenizer(Tokenizer *tokenizer, const json_t *part, Error *
         (!is_on(part, "add_prefix_space", true) ||
          add_step(tokenizer, (Step){STEP_PREPEND, .text = " ", .unless_present = true}, error)) &&
         (!is_on(part, "use_regex", true) ||
-         add_split(tokenizer, byte_level_words, false, (Step){0}, error));
+         add_split(tokenizer, BYTE_LEVEL_WORDS, false, (Step){0}, error));
     tokenizer->byte_level = true;
     return ok;
 }

@@ -75,19 +75,47 @@ static void take_fingerprint(Tokenizer *tokenizer) {
     free(added);
 }
 
-static json_t *read_description(Tokenizer *tokenizer, const char *folder, Error *error) {
-    json_t *description = json_folder_read(folder, TOKENIZER_FILE, error);
-    if (description || tokenizer->file_count == 0)
-        return description;
+json_t *tokenizer_describe(const Tokenizer *tokenizer) {
     Text source = {0};
     text_append_string(&source, text_string(&tokenizer->files[0].contents));
     for (char *at = source.bytes; (at = strchr(at, '\\')) && at[1]; at += 2)
         if (string_starts_with(at, "\\u0000"))
             memcpy(at, ZERO_ESCAPE, sizeof ZERO_ESCAPE - 1);
-    description = json_loads(source.bytes, 0, NULL);
-    tokenizer->has_stand_ins = true;
+    json_t *description = json_parse(source.bytes, source.length, 0, &(json_error_t){0});
     text_free(&source);
     return description;
+}
+
+static json_t *read_description(Tokenizer *tokenizer, const char *folder, Error *error) {
+    json_t *description = json_folder_read(folder, TOKENIZER_FILE, error);
+    if (description || tokenizer->file_count == 0)
+        return description;
+    tokenizer->has_stand_ins = true;
+    return tokenizer_describe(tokenizer);
+}
+
+Tokenizer *tokenizer_create(json_t *description, json_t *roles, Error *error) {
+    Tokenizer *tokenizer = alloc_zeroed(1, sizeof *tokenizer);
+    tokenizer->config = json_object();
+    tokenizer->roles = roles;
+    char *line = json_line(description);
+    Text *file = keep_file(tokenizer, TOKENIZER_FILE);
+    const char *rest = line;
+    for (const char *found; (found = strstr(rest, ZERO_STAND_IN));
+         rest = found + strlen(ZERO_STAND_IN)) {
+        text_append(file, rest, found - rest);
+        text_append_string(file, "\\u0000");
+        tokenizer->has_stand_ins = true;
+    }
+    text_append_string(file, rest);
+    free(line);
+    take_fingerprint(tokenizer);
+    bool ok = tokenizer_build(tokenizer, description, error);
+    json_decref(description);
+    if (ok)
+        return tokenizer;
+    tokenizer_free(tokenizer);
+    return NULL;
 }
 
 Tokenizer *tokenizer_open(const char *folder, Error *error) {
@@ -134,15 +162,9 @@ Tokenizer *tokenizer_open_bytes(void) {
     json_t *description = json_pack("{s:s, s:[o], s:O, s:o, s:{s:s, s:o, s:[]}}", "version", "1.0",
                                     "added_tokens", end, "pre_tokenizer", bytes, "decoder", bytes,
                                     "model", "type", "BPE", "vocab", vocabulary, "merges");
-    Tokenizer *tokenizer = alloc_zeroed(1, sizeof *tokenizer);
-    tokenizer->config = json_object();
-    tokenizer->roles = json_pack("{s:s}", "eos_token", END_OF_TEXT);
-    INVARIANT(tokenizer_build(tokenizer, description, &(Error){0}));
-    char *line = json_line(description);
-    text_append_string(keep_file(tokenizer, TOKENIZER_FILE), line);
-    take_fingerprint(tokenizer);
-    free(line);
-    json_decref(description);
+    Tokenizer *tokenizer =
+        tokenizer_create(description, json_pack("{s:s}", "eos_token", END_OF_TEXT), &(Error){0});
+    INVARIANT(tokenizer);
     return tokenizer;
 }
 

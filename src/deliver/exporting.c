@@ -1,0 +1,275 @@
+#include "deliver/exporting.h"
+
+#include "base/console.h"
+#include "base/files.h"
+#include "deliver/merged.h"
+#include "deliver/pieces.h"
+#include "deliver/stops.h"
+#include "formats/gguf/config.h"
+#include "formats/gguf/mixes.h"
+#include "text/gguf/vocabulary.h"
+
+// In weights: what a thread takes at a time, and what is held before it is written.
+enum { PIECE = 1 << 15, STRETCH = 1 << 23, LEAST_TRANSPOSED_ROWS = 64, QUANTISATION_VERSION = 2 };
+
+typedef struct {
+    const Settings *settings;
+    MergedModel model;
+    Codec codec;
+    const TypeMix *mix;
+    GgufMetadata metadata;
+    TensorRules rules;
+    GgufTensor *tensors; // one for each rule, and then perhaps the rotary divisors
+    int64_t count;
+    AtomicFile file;
+    uint8_t *room;
+    Progress progress;
+} Exporter;
+
+// One matrix, or one expert's, on its way to the file.
+typedef struct {
+    const MergedModel *model;
+    const TensorRule *rule;
+    const MergedTensor *source;
+    int64_t offset; // of its first element in the source
+    int64_t first_row;
+    uint8_t *out; // from that row on
+} Matrix;
+
+static Matrix find_matrix(const MergedModel *model, const TensorRule *rule, int64_t expert) {
+    char *name = tensor_rule_source(rule, expert);
+    Matrix matrix = {model, rule, merged_find(model, name)};
+    free(name);
+    if (rule->expert_part &&
+        (!matrix.source || matrix.source->is_unused)) { // the experts are fused
+        bool is_down = strcmp(rule->expert_part, "down_proj") == 0;
+        name = alloc_format("%s%s", rule->source, is_down ? "down_proj" : "gate_up_proj");
+        matrix.source = merged_find(model, name);
+        matrix.offset =
+            rule->rows * rule->cols *
+            (is_down ? expert : 2 * expert + (strcmp(rule->expert_part, "up_proj") == 0));
+        free(name);
+    }
+    INVARIANT(matrix.source);
+    return matrix;
+}
+
+static bool read_source(const void *context, Span elements, float *out, Error *error) {
+    const Matrix *matrix = context;
+    elements.first += matrix->offset;
+    return merged_read(matrix->model, matrix->source, elements, out, error);
+}
+
+static bool encode_rows(void *context, Span rows, Error *error) {
+    const Matrix *matrix = context;
+    const TensorRule *rule = matrix->rule;
+    BlockType type = rule->tensor.type;
+    int64_t count = rows.count * rule->cols;
+    float *values = alloc_resize(NULL, count, sizeof *values);
+    bool ok = tensor_rule_to_gguf(rule, (MatrixReader){read_source, matrix}, rows, values, error) &&
+              pieces_check_range(values, count, type != BLOCK_F32 && type != BLOCK_BF16,
+                                 matrix->source->name, error);
+    if (ok)
+        blocks_encode(type, values, count,
+                      matrix->out +
+                          blocks_size(type, (rows.first - matrix->first_row) * rule->cols));
+    free(values);
+    return ok;
+}
+
+static bool write_matrix(Exporter *exporter, const TensorRule *rule, int64_t expert, Error *error) {
+    Matrix matrix = find_matrix(&exporter->model, rule, expert);
+    int64_t piece = size_max(PIECE / rule->cols, rule->transposed ? LEAST_TRANSPOSED_ROWS : 1);
+    int64_t stretch = size_min(size_max(STRETCH / rule->cols, piece), rule->rows);
+    int64_t row_bytes = blocks_size(rule->tensor.type, rule->cols);
+    matrix.out = exporter->room = alloc_resize(exporter->room, stretch, row_bytes);
+    bool ok = merged_prepare(&exporter->model, matrix.source, error);
+    for (; ok && matrix.first_row < rule->rows; matrix.first_row += stretch) {
+        Span rows = span_overlap((Span){matrix.first_row, stretch}, (Span){0, rule->rows});
+        ok = pieces_run(rows, piece, settings_threads(exporter->settings), encode_rows, &matrix,
+                        error) &&
+             atomic_write(&exporter->file, matrix.out, rows.count * row_bytes, error);
+    }
+    return ok;
+}
+
+static bool write_divisors(Exporter *exporter, const GgufTensor *tensor, Error *error) {
+    float *divisors = alloc_zeroed(shape_count(tensor->shape), sizeof *divisors);
+    gguf_rotary_divisors(&exporter->model.source.config.rotary, divisors);
+    bool ok = atomic_write(&exporter->file, divisors, gguf_tensor_bytes(tensor), error);
+    free(divisors);
+    return ok;
+}
+
+static bool write_tensor(Exporter *exporter, int64_t index, Error *error) {
+    static const char padding[GGUF_ALIGNMENT];
+    const GgufTensor *tensor = &exporter->tensors[index];
+    bool has_rule = index < exporter->rules.count;
+    bool ok = has_rule || write_divisors(exporter, tensor, error);
+    for (int64_t expert = 0; ok && has_rule && expert < exporter->rules.items[index].experts;
+         expert++)
+        ok = write_matrix(exporter, &exporter->rules.items[index], expert, error);
+    int64_t bytes = gguf_tensor_bytes(tensor);
+    return ok && atomic_write(&exporter->file, padding,
+                              size_round_up(bytes, GGUF_ALIGNMENT) - bytes, error);
+}
+
+static bool create_parent(const char *path, Error *error) {
+    const char *slash = strrchr(path, '/');
+    if (!slash || slash == path)
+        return true;
+    char *parent = alloc_format("%.*s", (int)(slash - path), path);
+    bool ok = folder_create(parent, error);
+    free(parent);
+    return ok;
+}
+
+static bool write_file(Exporter *exporter, ExportResult *result, Error *error) {
+    const char *path = exporter->settings->output;
+    if (!create_parent(path, error) || !atomic_open(&exporter->file, path, error))
+        return false;
+    Text header = {0};
+    gguf_format_header(&exporter->metadata, exporter->tensors, exporter->count, &header);
+    bool ok = atomic_write(&exporter->file, header.bytes, header.length, error);
+    result->bytes += header.length;
+    text_free(&header);
+    for (int64_t i = 0, done = 0; ok && i < exporter->count;
+         done += shape_count(exporter->tensors[i++].shape)) {
+        progress_show(&exporter->progress, (double)done / (double)result->weights, false,
+                      "writing %s", exporter->tensors[i].name);
+        ok = write_tensor(exporter, i, error);
+    }
+    progress_end(&exporter->progress);
+    if (ok)
+        return atomic_commit(&exporter->file, error);
+    atomic_abandon(&exporter->file);
+    return false;
+}
+
+static void list_tensors(Exporter *exporter, ExportResult *result) {
+    const ModelConfig *config = &exporter->model.source.config;
+    exporter->rules = tensor_rules_list(config);
+    int64_t widened = type_mix_apply(exporter->mix, config, &exporter->rules);
+    if (widened > 0)
+        console_notice(
+            "%s tensors have rows that fill no whole blocks of %s, and get a wider type.",
+            label_count(widened).text, exporter->mix->name);
+    exporter->tensors = alloc_zeroed(exporter->rules.count + 1, sizeof *exporter->tensors);
+    for (int64_t i = 0; i < exporter->rules.count; i++)
+        exporter->tensors[exporter->count++] = exporter->rules.items[i].tensor;
+    if (config->rotary.scaling == ROTARY_LLAMA3)
+        exporter->tensors[exporter->count++] =
+            (GgufTensor){GGUF_ROTARY_DIVISORS, {1, {config->rotary.channels / 2}}, BLOCK_F32};
+    result->tensors = exporter->count;
+    for (const GgufTensor *tensor = exporter->tensors; tensor < exporter->tensors + exporter->count;
+         tensor++) {
+        const char *type = block_format(tensor->type)->name;
+        json_object_set_new(result->types, type,
+                            json_integer(json_integer_at(result->types, type) + 1));
+        result->weights += shape_count(tensor->shape);
+        result->bytes += size_round_up(gguf_tensor_bytes(tensor), GGUF_ALIGNMENT);
+    }
+}
+
+static void put_template(GgufMetadata *metadata, const ChatTemplate *template) {
+    const char *with_tools = chat_template_source(template, true);
+    gguf_put(metadata, GGUF_TEMPLATE_KEY, GGUF_STRING,
+             json_from_string(chat_template_source(template, false)));
+    if (!with_tools)
+        return;
+    gguf_put(metadata, GGUF_TOOL_TEMPLATE_KEY, GGUF_STRING, json_from_string(with_tools));
+    gguf_put(metadata, "tokenizer.chat_templates", GGUF_STRING, json_pack("[s]", "tool_use"));
+}
+
+static bool describe(Exporter *exporter, Error *error) {
+    const ModelSource *source = &exporter->model.source;
+    const Codec *codec = &exporter->codec;
+    GgufMetadata *metadata = &exporter->metadata;
+    if (!gguf_put_config(metadata, &source->config, error))
+        return false;
+    if (!codec->tokenizer && !source->is_gguf && !tokenizer_exists(source->folder))
+        return fail_input(error,
+                          "%s has no tokenizer.json, which a GGUF needs. Save the tokenizer there "
+                          "with transformers' save_pretrained.",
+                          source->folder);
+    if (!codec->tokenizer || (codec->has_own_template && !codec->template)) {
+        *error = codec->tokenizer ? codec->no_template : codec->no_tokenizer;
+        return false;
+    }
+    gguf_put(metadata, "general.file_type", GGUF_U32, json_integer(exporter->mix->file_type));
+    gguf_put(metadata, "general.quantization_version", GGUF_U32,
+             json_integer(QUANTISATION_VERSION));
+    if (!vocabulary_put(metadata, codec->tokenizer, source->config.vocabulary, error))
+        return false;
+    json_t *stops = stops_list(source, codec, codec->template);
+    if (json_array_size(stops) == 0)
+        console_warning(
+            "the model has no end token, so its answers won't stop. Name one in eos_token.");
+    vocabulary_put_stops(metadata, codec->tokenizer, stops);
+    json_decref(stops);
+    if (codec->template)
+        put_template(metadata, codec->template);
+    return true;
+}
+
+// Only an earlier export may be replaced, and not the one being read.
+static bool check_output(const char *path, const ModelSource *source, Error *error) {
+    if (path_is_folder(path) || string_ends_with(path, "/"))
+        return fail_input(error, "output: %s is a folder. Name a file, such as model.gguf.", path);
+    char *output = path_absolute(path);
+    char *input = path_absolute(source->folder);
+    MappedFile old = {0};
+    bool is_taken =
+        strcmp(output, input) == 0 ||
+        (path_is_file(path) && !gguf_is_file(path) && !string_ends_with(output, ".gguf") &&
+         !(mapped_file_open(&old, path, error) && old.size == 0));
+    mapped_file_close(&old);
+    free(output);
+    free(input);
+    return !is_taken || fail_input(error,
+                                   "output: %s is the input, or a file that is no GGUF, which "
+                                   "export never overwrites. Name another.",
+                                   path);
+}
+
+static int64_t cache_bytes(const ModelConfig *config, int64_t tokens) {
+    const DeltaConfig *delta = &config->delta;
+    int64_t values = delta->value_heads * delta->value_size;
+    int64_t state = values * delta->key_size +
+                    (delta->taps - 1) * (values + 2 * delta->key_heads * delta->key_size);
+    double bytes = 0;
+    for (int64_t layer = 0; layer < config->layers; layer++)
+        bytes += (double)(delta->in_layer[layer] ? state * type_size(TYPE_F32)
+                                                 : 2 * tokens * config->kv_heads *
+                                                       config->head_size * type_size(TYPE_F16));
+    return bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX / 2;
+}
+
+bool exporting_run(const Settings *settings, ExportResult *result, Error *error) {
+    *result = (ExportResult){.types = json_object()};
+    if (!settings->output || !*settings->output)
+        return fail_input(error,
+                          "output is missing. Name the file to write, as in --output model.gguf.");
+    Exporter exporter = {settings, .mix = type_mix_find(settings->quant)};
+    INVARIANT(exporter.mix);
+    const ModelSource *source = &exporter.model.source;
+    bool ok =
+        merged_open(&exporter.model, settings, error) &&
+        check_output(settings->output, source, error) &&
+        codec_open(&exporter.codec, settings, source->folder, source->adapter_folder, error) &&
+        describe(&exporter, error);
+    if (ok) {
+        list_tensors(&exporter, result);
+        result->context_length =
+            settings->context_length > 0 ? settings->context_length : source->config.positions;
+        result->cache_bytes = cache_bytes(&source->config, result->context_length);
+        ok = write_file(&exporter, result, error);
+    }
+    free(exporter.room);
+    free(exporter.tensors);
+    free(exporter.rules.items);
+    text_free(&exporter.metadata.bytes);
+    codec_free(&exporter.codec);
+    merged_close(&exporter.model);
+    return ok;
+}

@@ -1,0 +1,313 @@
+#include "deliver/merged.h"
+
+#include "base/console.h"
+#include "model/weights.h"
+
+#include <inttypes.h>
+
+#define HEAD_NAME "lm_head.weight"
+#define USE_ITS_BASE                                                                               \
+    "Use the base model and the adapter_config.json that the adapter was made with."
+
+// Declares the base on a dry device, as training would, to learn which tensors it needs.
+static bool check_base(MergedModel *merged, Error *error) {
+    ModelSource base = merged->source;
+    base.has_adapter = false;
+    base.adapter_weights = (TensorFiles){0};
+    base.adapter = (AdapterConfig){0};
+    Device *device = device_open((DeviceRequest){"reference"}, error);
+    if (!device)
+        return false;
+    Mesh mesh = mesh_alone();
+    Exchange *exchange = exchange_create(&mesh, device);
+    Model *model = model_create(&base, exchange, (ModelShare){{0, base.config.layers}, 1}, TYPE_F32,
+                                false, error);
+    bool ok = model && weights_check(model, error);
+    if (ok) {
+        bool *unused = weights_unused(model, false);
+        for (int64_t i = 0; i < merged->count; i++)
+            merged->tensors[i].is_unused = unused[i];
+        free(unused);
+        merged->embedding =
+            &merged->tensors[weights_find(model, &base.weights, model->embedding.first) -
+                             base.weights.tensors];
+    }
+    model_free(model);
+    exchange_free(exchange);
+    device_close(device);
+    return ok;
+}
+
+MergedTensor *merged_find(const MergedModel *model, const char *name) {
+    if (strcmp(name, HEAD_NAME) == 0 && model->head)
+        return model->head;
+    const StoredTensor *found = source_find_tensor(&model->source.weights, name);
+    if (!found &&
+        (string_ends_with(name, "wte.weight") || string_ends_with(name, "embed_tokens.weight")))
+        return model->embedding; // of a tied pair that is stored as the head
+    return found ? &model->tensors[found - model->source.weights.tensors] : NULL;
+}
+
+// PEFT applies an adapter to the head or to the embedding alone, even where they are tied.
+static void untie(MergedModel *model) {
+    ModelConfig *config = &model->source.config;
+    if (!config->tied_head)
+        return;
+    model->head = merged_find(model, HEAD_NAME);
+    if (!model->head || model->head == model->embedding) {
+        if (model->head)
+            model->embedding->name = config->family == FAMILY_GPT2 ? "transformer.wte.weight"
+                                     : config->is_multimodal
+                                         ? "model.language_model.embed_tokens.weight"
+                                         : "model.embed_tokens.weight";
+        model->head = &model->tensors[model->count++];
+        *model->head = (MergedTensor){HEAD_NAME, model->embedding->base};
+    }
+    config->tied_head = false;
+    console_notice("the adapter changes the head or the embedding, so the result has them untied.");
+}
+
+static bool is_head_or_embedding(const char *module) {
+    return strcmp(module, "lm_head") == 0 || string_ends_with(module, "embed_tokens") ||
+           string_ends_with(module, "wte");
+}
+
+static MergedTensor *find_module(MergedModel *model, const char *module) {
+    if (is_head_or_embedding(module))
+        untie(model);
+    char *name = alloc_format("%s.weight", module);
+    MergedTensor *found = merged_find(model, name);
+    free(name);
+    return found;
+}
+
+static bool fail_unmatched(const StoredTensor *tensor, Error *error) {
+    return fail_input(
+        error, "%s: %s matches no weight of the model, or lacks its other half. " USE_ITS_BASE,
+        tensor->path, tensor->name);
+}
+
+// Sets the rank and the scale for what PEFT calls `target`, and checks both halves against them.
+static bool size_adapter(const MergedModel *model, MergedTensor *adapter, const char *target,
+                         int64_t outputs, int64_t inputs, Error *error) {
+    adapter->rank = adapter_rank(&model->source.adapter, target);
+    adapter->scale = adapter_scale(&model->source.adapter, target);
+    int64_t ranks = adapter->rank * adapter->experts;
+    const StoredTensor *const halves[] = {adapter->a, adapter->b};
+    const Shape shapes[] = {{2, {ranks, inputs}}, {2, {outputs, ranks}}};
+    for (int i = 0; i < 2; i++)
+        if (!shape_equal(halves[i]->shape, shapes[i]) ||
+            !stored_tensor_type(halves[i], &(NumberType){0}))
+            return fail_input(error,
+                              "%s: %s is %s %s, but the model and a rank of %" PRId64
+                              " need floats of the shape %s. " USE_ITS_BASE,
+                              halves[i]->path, halves[i]->name, halves[i]->dtype,
+                              shape_label(halves[i]->shape).text, adapter->rank,
+                              shape_label(shapes[i]).text);
+    return true;
+}
+
+static bool attach(MergedModel *model, MergedTensor *tensor, MergedTensor adapter, Error *error) {
+    if (!tensor || !stored_tensor_type(tensor->base, &(NumberType){0}))
+        return fail_unmatched(adapter.a, error);
+    if (tensor->a)
+        return fail_input(error,
+                          "%s: %s and %s change the same weight. Save one adapter at a time.",
+                          adapter.a->path, adapter.a->name, tensor->a->name);
+    adapter.name = tensor->name;
+    adapter.base = tensor->base;
+    adapter.is_unused = tensor->is_unused;
+    *tensor = adapter;
+    model->adapted++;
+    return true;
+}
+
+// The base may store the experts one by one, and a gate apart from its up projection.
+static bool attach_to_experts(MergedModel *model, const char *scope, MergedTensor adapter,
+                              Error *error) {
+    static const char *const parts[] = {"gate_proj", "up_proj", "down_proj"};
+    const ModelConfig *config = &model->source.config;
+    int64_t width = config->experts.width;
+    // PEFT names both parameters' adapters after the same module, but their shapes always differ.
+    bool is_down =
+        adapter.a->shape.sizes[1] == width && adapter.b->shape.sizes[0] == config->hidden;
+    char *target = alloc_format("%s.%s", scope, is_down ? "down_proj" : "gate_up_proj");
+    adapter.experts = config->experts.count;
+    bool ok = size_adapter(model, &adapter, target, is_down ? config->hidden : 2 * width,
+                           is_down ? width : config->hidden, error);
+    MergedTensor *fused = merged_find(model, target);
+    free(target);
+    if (fused && !fused->is_unused)
+        return ok && attach(model, fused, adapter, error);
+    for (; ok && adapter.first_expert < adapter.experts; adapter.first_expert++) {
+        for (int part = is_down ? 2 : 0; ok && part < (is_down ? 3 : 2); part++) {
+            char *name =
+                alloc_format("%s.%" PRId64 ".%s.weight", scope, adapter.first_expert, parts[part]);
+            MergedTensor *single = merged_find(model, name);
+            adapter.first_output = part == 1 ? width : 0;
+            ok = attach(model, single && !single->is_unused ? single : NULL, adapter, error);
+            free(name);
+        }
+    }
+    return ok;
+}
+
+static bool attach_to_module(MergedModel *model, const char *module, MergedTensor adapter,
+                             Error *error) {
+    MergedTensor *tensor = find_module(model, module);
+    if (!tensor || tensor->base->shape.dimensions != 2)
+        return fail_unmatched(adapter.a, error);
+    const int64_t *sizes = tensor->base->shape.sizes;
+    adapter.transposed |= model->source.config.family == FAMILY_GPT2 && tensor != model->head;
+    bool is_router = string_ends_with(module, "mlp.gate"); // a parameter to PEFT, not a module
+    char *target = alloc_format("%s%s", module, is_router ? ".weight" : "");
+    bool ok = size_adapter(model, &adapter, target, sizes[adapter.transposed],
+                           sizes[!adapter.transposed], error);
+    free(target);
+    return ok && attach(model, tensor, adapter, error);
+}
+
+// The name between PEFT's prefix and an ending, or NULL. The caller frees it.
+static char *module_before(const char *name, const char *ending) {
+    int length = (int)strlen(name) - (int)strlen(ADAPTER_PREFIX) - (int)strlen(ending);
+    return length > 0 && string_starts_with(name, ADAPTER_PREFIX) && string_ends_with(name, ending)
+               ? alloc_format("%.*s", length, name + strlen(ADAPTER_PREFIX))
+               : NULL;
+}
+
+static bool attach_pair(MergedModel *model, char *module, MergedTensor adapter, Error *error) {
+    if (string_ends_with(module, "mlp.experts.base_layer"))
+        *strrchr(module, '.') = 0;
+    return string_ends_with(module, "mlp.experts") && model->source.config.experts.count > 0
+               ? attach_to_experts(model, module, adapter, error)
+               : attach_to_module(model, module, adapter, error);
+}
+
+// With an adapter on the head or the embedding, PEFT also saves that weight, and loads it back.
+static bool take_saved_weight(MergedModel *model, const StoredTensor *stored, Error *error) {
+    char *module = module_before(stored->name, ".base_layer.weight");
+    module = module ? module : module_before(stored->name, ".weight");
+    MergedTensor *tensor =
+        module && is_head_or_embedding(module) ? find_module(model, module) : NULL;
+    free(module);
+    if (!tensor || !shape_equal(tensor->base->shape, stored->shape) ||
+        !stored_tensor_type(stored, &(NumberType){0}))
+        return fail_unmatched(stored, error);
+    tensor->base = stored;
+    return true;
+}
+
+static bool attach_stored(MergedModel *model, const StoredTensor *stored, Error *error) {
+    static const char *const endings[] = {".lora_A.weight", ".lora_B.weight", ".lora_embedding_A",
+                                          ".lora_embedding_B"};
+    for (int i = 0; i < COUNT_OF(endings); i++) {
+        char *module = module_before(stored->name, endings[i]);
+        if (!module)
+            continue;
+        char *name = alloc_format(ADAPTER_PREFIX "%s%s", module, endings[i ^ 1]);
+        const StoredTensor *other = tensor_files_find(&model->source.adapter_weights, name);
+        MergedTensor adapter = {.a = stored, .b = other, .transposed = i >= 2, .experts = 1};
+        bool ok = other ? i % 2 == 1 || attach_pair(model, module, adapter, error)
+                        : fail_unmatched(stored, error);
+        free(name);
+        free(module);
+        return ok;
+    }
+    return take_saved_weight(model, stored, error);
+}
+
+bool merged_open(MergedModel *model, const Settings *settings, Error *error) {
+    *model = (MergedModel){0};
+    ModelSource *source = &model->source;
+    if (settings->from_scratch)
+        return fail_input(error, "from_scratch: random weights are in no file. Name the run's "
+                                 "folder in model_name_or_path, and add --from_scratch false.");
+    if (!source_open(source, settings, HUB_WEIGHTS, error))
+        return false;
+    model->count = source->weights.count;
+    model->tensors = alloc_zeroed(model->count + 1, sizeof *model->tensors);
+    for (int64_t i = 0; i < model->count; i++)
+        model->tensors[i] =
+            (MergedTensor){source->weights.tensors[i].name, &source->weights.tensors[i]};
+    if (!check_base(model, error))
+        return false;
+    model->head = source->config.tied_head ? NULL : merged_find(model, HEAD_NAME);
+    for (int64_t i = 0; i < source->adapter_weights.count; i++)
+        if (!attach_stored(model, &source->adapter_weights.tensors[i], error))
+            return false;
+    return !source->has_adapter || model->adapted > 0 ||
+           fail_input(error, "%s: the adapter holds no LoRA tensors. Save it again.",
+                      source->adapter_folder);
+}
+
+void merged_close(MergedModel *model) {
+    source_close(&model->source);
+    free(model->tensors);
+    free(model->a);
+    free(model->b);
+    *model = (MergedModel){0};
+}
+
+static bool load_half(const StoredTensor *half, float **values, Error *error) {
+    *values = alloc_resize(*values, shape_count(half->shape), sizeof **values);
+    return stored_tensor_read(half, 0, shape_count(half->shape), TYPE_F32, *values, error);
+}
+
+bool merged_prepare(MergedModel *model, const MergedTensor *tensor, Error *error) {
+    if (!tensor->a || model->loaded == tensor->a)
+        return true;
+    model->loaded = NULL;
+    if (!load_half(tensor->a, &model->a, error) || !load_half(tensor->b, &model->b, error))
+        return false;
+    model->loaded = tensor->a;
+    if (!tensor->transposed)
+        return true;
+    // B^T, so that a row of the change is again a sum of rows.
+    int64_t outputs = tensor->b->shape.sizes[0];
+    float *turned = alloc_zeroed(outputs * tensor->rank, sizeof *turned);
+    for (int64_t i = 0; i < outputs * tensor->rank; i++)
+        turned[i] = model->b[i % outputs * tensor->rank + i / outputs];
+    free(model->b);
+    model->b = turned;
+    return true;
+}
+
+void merged_change(const MergedModel *model, const MergedTensor *tensor, Span elements,
+                   float *out) {
+    INVARIANT(model->loaded == tensor->a);
+    Shape shape = tensor->base->shape;
+    int64_t cols = shape.sizes[shape.dimensions - 1];
+    int64_t rows = shape.sizes[shape.dimensions - 2];
+    memset(out, 0, elements.count * sizeof *out);
+    for (int64_t at = elements.first, count; at < span_end(elements); at += count, out += count) {
+        count = size_min(cols - at % cols, span_end(elements) - at);
+        int64_t expert = tensor->first_expert + at / cols / rows;
+        int64_t row = tensor->first_output + at / cols % rows;
+        for (int64_t k = 0; k < tensor->rank; k++) {
+            // A has the experts one after another, and B in turn.
+            float factor = tensor->scale *
+                           (tensor->transposed
+                                ? model->a[k * rows + row]
+                                : model->b[(row * tensor->rank + k) * tensor->experts + expert]);
+            const float *term = (tensor->transposed ? model->b : model->a) +
+                                (expert * tensor->rank + k) * cols + at % cols;
+#pragma omp simd
+            for (int64_t i = 0; i < count; i++)
+                out[i] += factor * term[i];
+        }
+    }
+}
+
+bool merged_read(const MergedModel *model, const MergedTensor *tensor, Span elements, float *out,
+                 Error *error) {
+    if (!stored_tensor_read(tensor->base, elements.first, elements.count, TYPE_F32, out, error))
+        return false;
+    if (!tensor->a)
+        return true;
+    float *change = alloc_resize(NULL, elements.count, sizeof *change);
+    merged_change(model, tensor, elements, change);
+    for (int64_t i = 0; i < elements.count; i++)
+        out[i] += change[i];
+    free(change);
+    return true;
+}

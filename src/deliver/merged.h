@@ -1,0 +1,41 @@
+// A model's stored tensors with its adapter added, on the host and a few elements at a time.
+#pragma once
+
+#include "base/span.h"
+#include "model/source.h"
+
+typedef struct {
+    const char *name;
+    const StoredTensor *base;
+    bool is_unused; // no part of the model that firn computes
+
+    // The change is scale x B A. Without an adapter, `a` is NULL.
+    const StoredTensor *a, *b;
+    int64_t rank;
+    float scale;
+    bool transposed;                    // the base is [inputs, outputs]
+    int64_t experts;                    // that A and B serve; 1 for a module
+    int64_t first_expert, first_output; // where the base is only a part of what they change
+} MergedTensor;
+
+typedef struct {
+    ModelSource source; // an adapter on the head or the embedding unties them in its config
+    // In the order of the source's weights, and then a head that they lack.
+    MergedTensor *tensors;
+    int64_t count, adapted;
+    MergedTensor *embedding, *head; // no head while it is tied
+    const StoredTensor *loaded;     // the A whose values, and whose B's, are held
+    float *a, *b;
+} MergedModel;
+
+// Checks the weights against the config, and finds a place for each of the adapter's tensors. Must
+// be closed even if this fails.
+bool merged_open(MergedModel *model, const Settings *settings, Error *error);
+void merged_close(MergedModel *model);
+MergedTensor *merged_find(const MergedModel *model, const char *name);
+// Loads the tensor's adapter, after which any threads may make the two calls below for it.
+bool merged_prepare(MergedModel *model, const MergedTensor *tensor, Error *error);
+// Sets `out` to the change alone.
+void merged_change(const MergedModel *model, const MergedTensor *tensor, Span elements, float *out);
+bool merged_read(const MergedModel *model, const MergedTensor *tensor, Span elements, float *out,
+                 Error *error);

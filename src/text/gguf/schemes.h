@@ -1,0 +1,35 @@
+// What writing and reading a GGUF's vocabulary share: the ways of tokenising that llama.cpp has.
+#pragma once
+
+#include "text/bpe/parts.h"
+
+#define VOCABULARY_KEY(name) "tokenizer.ggml." name
+// The token that ends a document, where the file's end token is the one that ends a turn.
+#define DOCUMENT_END_KEY "firn.eos_token_id"
+
+// The values are the format's own.
+typedef enum {
+    TOKEN_NORMAL = 1,
+    TOKEN_UNKNOWN,
+    TOKEN_CONTROL,
+    TOKEN_USER,
+    TOKEN_UNUSED,
+    TOKEN_BYTE
+} TokenType;
+
+// A GGUF holds no patterns, only the name under which llama.cpp has them built in.
+typedef struct {
+    const char *name;
+    const char *patterns[2];
+    bool ignores_merges;
+} WordScheme;
+
+const WordScheme *word_scheme_named(const char *name);
+// Of a byte-level tokenizer; NULL if llama.cpp has none that cuts text the same way.
+const WordScheme *word_scheme_of(const Tokenizer *tokenizer);
+
+// For SentencePiece, llama.cpp joins any two tokens that spell a third. This lists each such
+// [left id, right id, joined id], those with the highest score first.
+json_t *joinable_pairs(const json_t *tokens, const json_t *types, const json_t *scores);
+// A JSON string with zero bytes turned into their stand-ins, or the reverse.
+json_t *swap_zeros(const json_t *string, bool to_stand_ins);

@@ -1,0 +1,12 @@
+// A tokenizer as GGUF metadata, and back.
+#pragma once
+
+#include "formats/gguf/file.h"
+#include "text/tokenizer.h"
+
+// Refuses a tokenizer that llama.cpp can't follow. The list is padded to `size` tokens.
+bool vocabulary_put(GgufMetadata *metadata, const Tokenizer *tokenizer, int64_t size, Error *error);
+// `stops` lists the ids that end an answer. The first becomes the file's end token.
+void vocabulary_put_stops(GgufMetadata *metadata, const Tokenizer *tokenizer, const json_t *stops);
+// The tokenizer that llama.cpp makes of the metadata.
+Tokenizer *vocabulary_read(const json_t *metadata, Error *error);

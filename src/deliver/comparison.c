@@ -9,7 +9,7 @@
 
 enum { CHUNK_ROWS = 64 }; // of logits
 enum { OWN, REFERENCE, SIDES };
-enum { SUM_LOSS, SUM_REFERENCE_LOSS, SUM_DIVERGENCE, SUM_AGREEMENT, SUMS };
+enum { TOTAL_LOSS, TOTAL_REFERENCE_LOSS, TOTAL_DIVERGENCE, TOTAL_AGREEMENT, TOTALS };
 
 typedef struct {
     const ModelSource *source;
@@ -28,7 +28,7 @@ typedef struct {
     Side sides[SIDES];
     Order *order;
     Batch batch;
-    double sums[SUMS];
+    double sums[TOTALS];
 } Comparer;
 
 static bool same_tokens(const Tokenizer *own, const Tokenizer *other) {
@@ -141,7 +141,7 @@ static int64_t likeliest(const float *logits, int64_t count) {
 }
 
 static void compare_row(const float *own, const float *reference, int64_t count, int32_t target,
-                        double out[SUMS]) {
+                        double out[TOTALS]) {
     int64_t own_best = likeliest(own, count);
     int64_t reference_best = likeliest(reference, count);
     double own_sum = 0;
@@ -155,22 +155,22 @@ static void compare_row(const float *own, const float *reference, int64_t count,
     }
     double own_level = own[own_best] + log(own_sum);
     double reference_level = reference[reference_best] + log(reference_sum);
-    out[SUM_LOSS] = own_level - own[target];
-    out[SUM_REFERENCE_LOSS] = reference_level - reference[target];
-    out[SUM_DIVERGENCE] = gaps / reference_sum + (own_level - reference_level);
-    out[SUM_AGREEMENT] = own_best == reference_best;
+    out[TOTAL_LOSS] = own_level - own[target];
+    out[TOTAL_REFERENCE_LOSS] = reference_level - reference[target];
+    out[TOTAL_DIVERGENCE] = gaps / reference_sum + (own_level - reference_level);
+    out[TOTAL_AGREEMENT] = own_best == reference_best;
 }
 
 static void add_chunk(Comparer *comparer, Span labels) {
     int64_t vocabulary = comparer->reference.config.vocabulary;
-    double rows[CHUNK_ROWS][SUMS];
+    double rows[CHUNK_ROWS][TOTALS];
 #pragma omp parallel for if (vocabulary > 4096)
     for (int64_t row = 0; row < labels.count; row++)
         compare_row(comparer->sides[OWN].logits + row * vocabulary,
                     comparer->sides[REFERENCE].logits + row * vocabulary, vocabulary,
                     comparer->batch.targets[labels.first + row], rows[row]);
     for (int64_t row = 0; row < labels.count; row++)
-        for (int i = 0; i < SUMS; i++)
+        for (int i = 0; i < TOTALS; i++)
             comparer->sums[i] += rows[row][i];
 }
 
@@ -212,17 +212,17 @@ static bool compare_all(Comparer *comparer, Mesh *mesh, Comparison *result, Erro
     if (!ok)
         return false;
     double *sums = comparer->sums;
-    mesh_combine(mesh, COMBINE_SUM, sums, SUMS);
-    if (!isfinite(sums[SUM_LOSS] + sums[SUM_REFERENCE_LOSS] + sums[SUM_DIVERGENCE]))
+    mesh_combine(mesh, COMBINE_SUM, sums, TOTALS);
+    if (!isfinite(sums[TOTAL_LOSS] + sums[TOTAL_REFERENCE_LOSS] + sums[TOTAL_DIVERGENCE]))
         return fail_runtime(
             error, "the loss is not finite. Check the weights in %s.",
-            comparer->sides[isfinite(sums[SUM_LOSS]) ? REFERENCE : OWN].source->folder);
+            comparer->sides[isfinite(sums[TOTAL_LOSS]) ? REFERENCE : OWN].source->folder);
     BatchShape all = order_measure(comparer->order, (RowRange){0, 0, rows});
     double labels = (double)all.labels;
-    *result = (Comparison){sums[SUM_LOSS] / labels,
-                           sums[SUM_REFERENCE_LOSS] / labels,
-                           fmax(sums[SUM_DIVERGENCE] / labels, 0),
-                           sums[SUM_AGREEMENT] / labels,
+    *result = (Comparison){sums[TOTAL_LOSS] / labels,
+                           sums[TOTAL_REFERENCE_LOSS] / labels,
+                           fmax(sums[TOTAL_DIVERGENCE] / labels, 0),
+                           sums[TOTAL_AGREEMENT] / labels,
                            all.tokens,
                            all.labels};
     return true;

@@ -144,7 +144,7 @@ int byte_from_character(int32_t character); // or -1
 
 // The JSON of its tokenizer.json, with stand-ins for zero bytes. The caller releases it.
 json_t *tokenizer_describe(const Tokenizer *tokenizer);
-// From such JSON and the special tokens' roles, both of which it takes over.
+// From a tokenizer.json and the special tokens' roles, both of which it takes over.
 Tokenizer *tokenizer_create(json_t *description, json_t *roles, Error *error);
 // From the JSON of tokenizer.json; `tokenizer->config` may add tokens.
 bool tokenizer_build(Tokenizer *tokenizer, const json_t *description, Error *error);

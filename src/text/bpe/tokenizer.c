@@ -99,15 +99,7 @@ Tokenizer *tokenizer_create(json_t *description, json_t *roles, Error *error) {
     tokenizer->config = json_object();
     tokenizer->roles = roles;
     char *line = json_line(description);
-    Text *file = keep_file(tokenizer, TOKENIZER_FILE);
-    const char *rest = line;
-    for (const char *found; (found = strstr(rest, ZERO_STAND_IN));
-         rest = found + strlen(ZERO_STAND_IN)) {
-        text_append(file, rest, found - rest);
-        text_append_string(file, "\\u0000");
-        tokenizer->has_stand_ins = true;
-    }
-    text_append_string(file, rest);
+    text_append_string(keep_file(tokenizer, TOKENIZER_FILE), line);
     free(line);
     take_fingerprint(tokenizer);
     bool ok = tokenizer_build(tokenizer, description, error);

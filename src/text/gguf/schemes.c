@@ -106,21 +106,3 @@ json_t *joinable_pairs(const json_t *tokens, const json_t *types, const json_t *
     string_table_free(&ids);
     return list;
 }
-
-json_t *swap_zeros(const json_t *string, bool to_stand_ins) {
-    const char *const forms[] = {"", ZERO_STAND_IN};
-    const int64_t lengths[] = {1, sizeof ZERO_STAND_IN - 1};
-    const char *rest = json_string_value(string);
-    const char *end = rest + json_string_length(string);
-    Text swapped = {0};
-    for (const char *found;
-         (found = memmem(rest, end - rest, forms[!to_stand_ins], lengths[!to_stand_ins]));
-         rest = found + lengths[!to_stand_ins]) {
-        text_append(&swapped, rest, found - rest);
-        text_append(&swapped, forms[to_stand_ins], lengths[to_stand_ins]);
-    }
-    text_append(&swapped, rest, end - rest);
-    json_t *result = json_from_bytes(text_string(&swapped), swapped.length);
-    text_free(&swapped);
-    return result;
-}

@@ -31,5 +31,3 @@ const WordScheme *word_scheme_of(const Tokenizer *tokenizer);
 // For SentencePiece, llama.cpp joins any two tokens that spell a third. This lists each such
 // [left id, right id, joined id], those with the highest score first.
 json_t *joinable_pairs(const json_t *tokens, const json_t *types, const json_t *scores);
-// A JSON string with zero bytes turned into their stand-ins, or the reverse.
-json_t *swap_zeros(const json_t *string, bool to_stand_ins);

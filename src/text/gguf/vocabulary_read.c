@@ -5,7 +5,7 @@
 
 typedef struct {
     const json_t *metadata;
-    json_t *tokens; // with stand-ins for zero bytes
+    json_t *tokens;
     const json_t *types;
     json_t *description, *model;
 } Rebuilder;
@@ -37,7 +37,8 @@ static bool read_tokens(Rebuilder *rebuilder, Error *error) {
         ok = json_is_string(json_array_get(given, id));
         if (!ok)
             break;
-        json_t *token = swap_zeros(json_array_get(given, id), true);
+        // llama.cpp, too, reads a token only up to a zero byte.
+        json_t *token = json_string(json_string_value(json_array_get(given, id)));
         int64_t type = json_integer_value(json_array_get(rebuilder->types, id));
         json_array_append_new(rebuilder->tokens, token);
         if (type == TOKEN_UNUSED || json_string_length(token) == 0)

@@ -51,11 +51,9 @@ static void list_tokens(Listing *listing, int64_t size) {
     json_t *id = NULL;
     json_t *vocabulary = json_object_get(json_object_get(listing->description, "model"), "vocab");
     json_object_foreach(vocabulary, spelling, id) {
-        json_t *text = json_string(spelling);
-        set_token(listing, json_integer_value(id),
-                  tokenizer->has_stand_ins ? swap_zeros(text, false) : json_incref(text),
-                  TOKEN_NORMAL);
-        json_decref(text);
+        // llama.cpp can't load a token with a zero byte. The byte's own token stands in for it.
+        if (!tokenizer->has_stand_ins || !strstr(spelling, ZERO_STAND_IN))
+            set_token(listing, json_integer_value(id), json_string(spelling), TOKEN_NORMAL);
     }
     list_added(listing);
     for (int byte = 0; !tokenizer->byte_level && byte < 256; byte++)

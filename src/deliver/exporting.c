@@ -9,6 +9,8 @@
 #include "formats/gguf/mixes.h"
 #include "text/gguf/vocabulary.h"
 
+#include <math.h>
+
 // In weights: what a thread takes at a time, and what is held before it is written.
 enum { PIECE = 1 << 15, STRETCH = 1 << 23, LEAST_TRANSPOSED_ROWS = 64, QUANTISATION_VERSION = 2 };
 
@@ -23,6 +25,7 @@ typedef struct {
     int64_t count;
     AtomicFile file;
     uint8_t *room;
+    float *head_emphasis; // for each column
     Progress progress;
 } Exporter;
 
@@ -34,6 +37,7 @@ typedef struct {
     int64_t offset; // of its first element in the source
     int64_t first_row;
     uint8_t *out; // from that row on
+    const float *emphasis;
 } Matrix;
 
 static Matrix find_matrix(const MergedModel *model, const TensorRule *rule, int64_t expert) {
@@ -69,16 +73,37 @@ static bool encode_rows(void *context, Span rows, Error *error) {
     bool ok = tensor_rule_to_gguf(rule, (MatrixReader){read_source, matrix}, rows, values, error) &&
               pieces_check_range(values, count, type != BLOCK_F32 && type != BLOCK_BF16,
                                  matrix->source->name, error);
-    if (ok)
-        blocks_encode(type, values, count,
+    for (int64_t row = 0; ok && row < rows.count; row++)
+        blocks_encode(type, values + row * rule->cols, matrix->emphasis, rule->cols,
                       matrix->out +
-                          blocks_size(type, (rows.first - matrix->first_row) * rule->cols));
+                          blocks_size(type, (rows.first + row - matrix->first_row) * rule->cols));
     free(values);
     return ok;
 }
 
+// The last norm makes a few channels far larger than the rest, and with them the effect of an error
+// in those columns of the head. No column counts less for a small gain: its input may be large.
+static bool find_head_emphasis(Exporter *exporter, Error *error) {
+    const TensorRule *rule = exporter->rules.items;
+    while (strcmp(rule->tensor.name, GGUF_HEAD_NORM) != 0)
+        rule++;
+    Matrix norm = find_matrix(&exporter->model, rule, 0);
+    float *gains = exporter->head_emphasis = alloc_zeroed(rule->rows, sizeof *gains);
+    if (!tensor_rule_to_gguf(rule, (MatrixReader){read_source, &norm}, (Span){0, rule->rows}, gains,
+                             error))
+        return false;
+    double mean = 0;
+    for (int64_t i = 0; i < rule->rows; i++)
+        mean += fabsf(gains[i]) / (double)rule->rows;
+    for (int64_t i = 0; i < rule->rows; i++)
+        gains[i] = (float)fmax(pow(gains[i] / mean, 2), 1);
+    return true;
+}
+
 static bool write_matrix(Exporter *exporter, const TensorRule *rule, int64_t expert, Error *error) {
     Matrix matrix = find_matrix(&exporter->model, rule, expert);
+    if (tensor_rule_is_head(rule, &exporter->model.source.config))
+        matrix.emphasis = exporter->head_emphasis;
     int64_t piece = size_max(PIECE / rule->cols, rule->transposed ? LEAST_TRANSPOSED_ROWS : 1);
     int64_t stretch = size_min(size_max(STRETCH / rule->cols, piece), rule->rows);
     int64_t row_bytes = blocks_size(rule->tensor.type, rule->cols);
@@ -263,9 +288,10 @@ bool exporting_run(const Settings *settings, ExportResult *result, Error *error)
         result->context_length =
             settings->context_length > 0 ? settings->context_length : source->config.positions;
         result->cache_bytes = cache_bytes(&source->config, result->context_length);
-        ok = write_file(&exporter, result, error);
+        ok = find_head_emphasis(&exporter, error) && write_file(&exporter, result, error);
     }
     free(exporter.room);
+    free(exporter.head_emphasis);
     free(exporter.tensors);
     free(exporter.rules.items);
     text_free(&exporter.metadata.bytes);

@@ -50,7 +50,7 @@ static bool merge_piece(void *context, Span piece, Error *error) {
         sums[i] = base[i] + change[i];
     ok = ok &&
          pieces_check_range(sums, piece.count, stretch->type == BLOCK_F16, tensor->name, error);
-    blocks_encode(stretch->type, sums, piece.count, out);
+    blocks_encode(stretch->type, sums, NULL, piece.count, out);
     Rounding rounding = {0};
     if (tensor->a)
         blocks_decode(stretch->type, out, piece.count, sums);

@@ -156,7 +156,7 @@ def check_real(model):
     paths = quantise_both(model, model, half, "q4_k_m")
     ours, theirs = map(llama_perplexity, paths)
     print(f"  perplexity {ours:.4f}, llama-quantize {theirs:.4f} ({ours / theirs - 1:+.3%})")
-    expect(abs(ours / theirs - 1) < 0.01, f"{model}: Q4_K_M perplexity")
+    expect(ours < 1.01 * theirs, f"{model}: Q4_K_M perplexity is over 1% higher")
     for path in paths:
         print(f"  firn eval of {path.name}:", evaluate(path, compare_to=model), flush=True)
     if "tokenizer.chat_template" in gguf.GGUFReader(half).fields:

@@ -2,8 +2,10 @@
 
 import json
 import struct
+import tempfile
+from pathlib import Path
 
-from common import FIXTURES, ROOT, read_lines
+from common import FIXTURES, ROOT, firn, read_lines
 
 
 def small_tokenizer(style):
@@ -22,6 +24,39 @@ def safetensors():
     return struct.pack("<q", len(header)) + header + bytes(6)
 
 
+def small_gguf(model_type, **more):
+    """Of a few kilobytes, so that the fuzzer takes it whole."""
+    sizes = {"vocab_size": 4, "hidden_size": 2, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = {"model_type": model_type, "num_attention_heads": 1, "head_dim": 2, **sizes, **more}
+    tokenizer = json.loads((FIXTURES / "tokenizers" / "gpt2" / "tokenizer.json").read_text())
+    tokenizer["model"] |= {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
+    tokenizer["added_tokens"] = [{"id": 3, "content": "</s>", "special": True}]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        (folder / "data.jsonl").write_text('{"input_ids": [0, 1]}')
+        run = folder / "run"
+        firn(
+            "train",
+            model_name_or_path=folder,
+            from_scratch=True,
+            dataset_name=folder / "data.jsonl",
+            output_dir=run,
+            max_steps=1,
+        )
+        firn("export", model_name_or_path=run, quant="q4_k_m", output=folder / "model.gguf")
+        return (folder / "model.gguf").read_bytes()
+
+
+HYBRID = {"partial_rotary_factor": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 1, "linear_value_head_dim": 1, "num_experts": 2}
+HYBRID |= {
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 2,
+    "shared_expert_intermediate_size": 2,
+}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 templates = FIXTURES / "templates"
 snippets = [line["source"] for line in read_lines(templates / "snippets.jsonl")[1:]]
 known = "{% set text, n, words = messages[0].content, 7, ['b', 'A'] %}"
@@ -45,6 +80,11 @@ SEEDS = {
     ],
     "megatron": [b"MMIDIDX\0\0" + struct.pack("<qbqq2i2q3q", 1, 1, 2, 3, 3, 2, 0, 3, 0, 1, 2)],
     "safetensors": [safetensors(), '{"weight_map":{"a":"model.safetensors"}}'],
+    "gguf": [
+        small_gguf("gpt2", n_positions=4),
+        small_gguf("llama", rope_scaling=LLAMA3),
+        small_gguf("qwen3_5_moe_text", **HYBRID),
+    ],
     "checkpoint": [(FIXTURES / "released/format-1/checkpoint-2/firn_checkpoint.json").read_text()],
     "configs": [
         (FIXTURES / "models" / name).read_text()

@@ -130,8 +130,9 @@ static void decode_q8_0(const uint8_t *block, float *values) {
 
 // After the two units come sixteen 6-bit multiples in 12 bytes. Those of the first four groups have
 // a byte each, whose spare bits complete the nibbles that the other four have in the last bytes.
-static void encode_offset_groups(const float *values, bool five_bits, uint8_t *block) {
-    LargeBlock found = search_with_offsets(values, five_bits ? 31 : 15);
+static void encode_offset_groups(const float *values, const float *emphasis, bool five_bits,
+                                 uint8_t *block) {
+    LargeBlock found = search_with_offsets(values, emphasis, five_bits ? 31 : 15);
     put_half(block, found.scale_unit);
     put_half(block + 2, found.offset_unit);
     for (int i = 0; i < 4; i++) {
@@ -158,16 +159,16 @@ static void decode_offset_groups(const uint8_t *block, bool five_bits, float *va
     }
 }
 
-static void encode_q4_k(const float *values, uint8_t *block) {
-    encode_offset_groups(values, false, block);
+static void encode_q4_k(const float *values, const float *emphasis, uint8_t *block) {
+    encode_offset_groups(values, emphasis, false, block);
 }
 
 static void decode_q4_k(const uint8_t *block, float *values) {
     decode_offset_groups(block, false, values);
 }
 
-static void encode_q5_k(const float *values, uint8_t *block) {
-    encode_offset_groups(values, true, block);
+static void encode_q5_k(const float *values, const float *emphasis, uint8_t *block) {
+    encode_offset_groups(values, emphasis, true, block);
 }
 
 static void decode_q5_k(const uint8_t *block, float *values) {
@@ -176,8 +177,8 @@ static void decode_q5_k(const uint8_t *block, float *values) {
 
 enum { Q6_HIGH_BITS = 128, Q6_SCALES = 192, Q6_UNIT = 208 }; // where they start
 
-static void encode_q6_k(const float *values, uint8_t *block) {
-    LargeBlock found = search_centred(values);
+static void encode_q6_k(const float *values, const float *emphasis, uint8_t *block) {
+    LargeBlock found = search_centred(values, emphasis);
     plane_pack(six_low, found.levels, LARGE_BLOCK, block);
     plane_pack(six_high, found.levels, LARGE_BLOCK, block + Q6_HIGH_BITS);
     for (int group = 0; group < LARGE_BLOCK / CENTRED_GROUP; group++)
@@ -203,9 +204,9 @@ static const BlockFormat formats[BLOCK_TYPES] = {
     [BLOCK_Q5_0] = {"Q5_0", SMALL_BLOCK, 22, encode_q5_0, decode_q5_0},
     [BLOCK_Q5_1] = {"Q5_1", SMALL_BLOCK, 24, encode_q5_1, decode_q5_1},
     [BLOCK_Q8_0] = {"Q8_0", SMALL_BLOCK, 34, encode_q8_0, decode_q8_0},
-    [BLOCK_Q4_K] = {"Q4_K", LARGE_BLOCK, 144, encode_q4_k, decode_q4_k},
-    [BLOCK_Q5_K] = {"Q5_K", LARGE_BLOCK, 176, encode_q5_k, decode_q5_k},
-    [BLOCK_Q6_K] = {"Q6_K", LARGE_BLOCK, 210, encode_q6_k, decode_q6_k},
+    [BLOCK_Q4_K] = {"Q4_K", LARGE_BLOCK, 144, NULL, decode_q4_k, encode_q4_k},
+    [BLOCK_Q5_K] = {"Q5_K", LARGE_BLOCK, 176, NULL, decode_q5_k, encode_q5_k},
+    [BLOCK_Q6_K] = {"Q6_K", LARGE_BLOCK, 210, NULL, decode_q6_k, encode_q6_k},
 };
 
 const BlockFormat *block_format(int64_t type) {
@@ -216,10 +217,15 @@ int64_t blocks_size(BlockType type, int64_t count) {
     return count / formats[type].weights * formats[type].bytes;
 }
 
-void blocks_encode(BlockType type, const float *values, int64_t count, uint8_t *out) {
+void blocks_encode(BlockType type, const float *values, const float *emphasis, int64_t count,
+                   uint8_t *out) {
     const BlockFormat *format = &formats[type];
-    for (int64_t i = 0; i < count; i += format->weights, out += format->bytes)
-        format->encode(values + i, out);
+    for (int64_t i = 0; i < count; i += format->weights, out += format->bytes) {
+        if (format->search)
+            format->search(values + i, emphasis ? emphasis + i : NULL, out);
+        else
+            format->encode(values + i, out);
+    }
 }
 
 void blocks_decode(BlockType type, const uint8_t *blocks, int64_t count, float *out) {

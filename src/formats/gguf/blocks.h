@@ -23,10 +23,14 @@ typedef struct {
     int64_t weights, bytes; // of a block
     void (*encode)(const float *values, uint8_t *block);
     void (*decode)(const uint8_t *block, float *values);
+    void (*search)(const float *values, const float *emphasis,
+                   uint8_t *block); // in place of encode
 } BlockFormat;
 
 const BlockFormat *block_format(int64_t type); // NULL for one that firn lacks
 // Each count is of weights that fill whole blocks.
 int64_t blocks_size(BlockType type, int64_t count);
-void blocks_encode(BlockType type, const float *values, int64_t count, uint8_t *out);
+// `emphasis`, if not NULL, tells a search how much each weight's squared error counts.
+void blocks_encode(BlockType type, const float *values, const float *emphasis, int64_t count,
+                   uint8_t *out);
 void blocks_decode(BlockType type, const uint8_t *blocks, int64_t count, float *out);

@@ -87,7 +87,9 @@ typedef struct {
     float levels, squares, products; // level; level^2; level x value
 } Moments;
 
-static Group group_create(const float *values, int count, int low, int high) {
+static Group group_create(const float *block, const float *emphasis, int index, int count, int low,
+                          int high) {
+    const float *values = block + index * count;
     Group group = {values, count, low, high};
     float energy = 0;
     for (int i = 0; i < count; i++)
@@ -95,7 +97,8 @@ static Group group_create(const float *values, int count, int low, int high) {
     float typical = sqrtf(energy / (float)count);
     float inverse = reciprocal(typical);
     for (int i = 0; i < count; i++) {
-        group.importance[i] = 1 + fabsf(values[i]) * inverse;
+        group.importance[i] =
+            (1 + fabsf(values[i]) * inverse) * (emphasis ? emphasis[index * count + i] : 1);
         group.total += group.importance[i];
         group.weighted_values += group.importance[i] * values[i];
     }
@@ -222,13 +225,13 @@ static uint16_t unit_for(float value) {
     return unit + (is_coarse && fabsf(f16_to_float(unit)) < fabsf(value));
 }
 
-LargeBlock search_with_offsets(const float *values, int top) {
+LargeBlock search_with_offsets(const float *values, const float *emphasis, int top) {
     enum { GROUPS = LARGE_BLOCK / OFFSET_GROUP, MOST = 63 };
     Group groups[GROUPS];
     Line lines[GROUPS];
     Line largest = {0};
     for (int i = 0; i < GROUPS; i++) {
-        groups[i] = group_create(values + i * OFFSET_GROUP, OFFSET_GROUP, 0, top);
+        groups[i] = group_create(values, emphasis, i, OFFSET_GROUP, 0, top);
         lines[i] = best_offset_line(&groups[i]);
         largest =
             (Line){fmaxf(largest.scale, lines[i].scale), fmaxf(largest.offset, lines[i].offset)};
@@ -244,12 +247,12 @@ LargeBlock search_with_offsets(const float *values, int top) {
     return block;
 }
 
-LargeBlock search_centred(const float *values) {
+LargeBlock search_centred(const float *values, const float *emphasis) {
     enum { GROUPS = LARGE_BLOCK / CENTRED_GROUP };
     Group groups[GROUPS];
     float scales[GROUPS];
     for (int i = 0; i < GROUPS; i++) {
-        groups[i] = group_create(values + i * CENTRED_GROUP, CENTRED_GROUP, -32, 31);
+        groups[i] = group_create(values, emphasis, i, CENTRED_GROUP, -32, 31);
         scales[i] = best_centred_line(&groups[i]).scale;
     }
     LargeBlock block = {unit_for(extreme_of(scales, GROUPS) / -128)};

@@ -23,7 +23,8 @@ typedef struct {
     uint8_t levels[LARGE_BLOCK];
 } LargeBlock;
 
+// `emphasis` multiplies each weight's squared error, and may be NULL.
 // weight = scale x level - offset, with levels up to `top` and multiples up to 63
-LargeBlock search_with_offsets(const float *values, int top);
+LargeBlock search_with_offsets(const float *values, const float *emphasis, int top);
 // weight = scale x (level - 32), with levels up to 63 and multiples from -128 to 127
-LargeBlock search_centred(const float *values);
+LargeBlock search_centred(const float *values, const float *emphasis);

@@ -198,6 +198,10 @@ TensorRules tensor_rules_list(const ModelConfig *config) {
     return lister.rules;
 }
 
+bool tensor_rule_is_head(const TensorRule *rule, const ModelConfig *config) {
+    return strcmp(rule->tensor.name, config->tied_head ? GGUF_EMBEDDING : GGUF_HEAD) == 0;
+}
+
 char *tensor_rule_source(const TensorRule *rule, int64_t expert) {
     return rule->expert_part
                ? alloc_format("%s%" PRId64 ".%s.weight", rule->source, expert, rule->expert_part)

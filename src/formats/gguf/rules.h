@@ -7,6 +7,7 @@
 
 #define GGUF_EMBEDDING "token_embd.weight"
 #define GGUF_HEAD "output.weight"
+#define GGUF_HEAD_NORM "output_norm.weight"
 #define GGUF_ROTARY_DIVISORS "rope_freqs.weight"
 
 // From `first` on, transformers' indices run over [any, outer, inner, width], and GGUF's over
@@ -38,6 +39,7 @@ typedef struct {
 
 // The caller frees the items.
 TensorRules tensor_rules_list(const ModelConfig *config);
+bool tensor_rule_is_head(const TensorRule *rule, const ModelConfig *config); // or a tied embedding
 // The name in transformers, with experts stored one by one. The caller frees it.
 char *tensor_rule_source(const TensorRule *rule, int64_t expert);
 

@@ -1,6 +1,7 @@
 // `firn plan` for firn's own runs, on sites and on this machine.
 #include "support/ranks.h"
 
+#include "base/files.h"
 #include "base/numbers.h"
 #include "base/random.h"
 
@@ -8,6 +9,8 @@
     "plan " FIRN_SOURCE_ROOT                                                                       \
     "/examples/pretrain/gpt-175b.yaml --model_name_or_path " FIRN_SOURCE_ROOT                      \
     "/examples/pretrain/gpt-175b --site supermuc-ng2 "
+#define LUMI FIRN_SOURCE_ROOT "/examples/lumi"
+#define SHAPES FIRN_FIXTURES "/shapes/"
 #define PLAN_FIXTURE                                                                               \
     "plan " MODELS "/run.yaml --dataset_name " SAMPLES " --model_name_or_path " MODELS "/"
 
@@ -74,6 +77,33 @@ TEST(the_175b_model_keeps_tensor_groups_in_a_node_and_takes_many_micro_batches) 
                              number_at(best, "gradient_accumulation_steps") *
                              number_at(best, "data_parallel"),
                          300);
+        json_decref(plan);
+    }
+}
+
+TEST(every_lumi_run_file_fits_one_node) {
+    // Qwen3.6-35B-A3B has the shape of Qwen3.5's. A new adapter stands in for the student's.
+    static const struct {
+        const char *file, *flags;
+        int64_t parameters;
+    } runs[] = {
+        {"judge-pilot.yaml", SHAPES "qwen3.5-35b-a3b", 34660610688},
+        {"judge.yaml", SHAPES "qwen3.5-35b-a3b", 34660610688},
+        {"planner.yaml", SHAPES "qwen3-8b", 8190735360},
+        {"student-dpo.yaml",
+         SHAPES "qwen3.5-4b --adapter_name_or_path '' --use_peft --lora_target_modules all-linear",
+         4205751296},
+        {"student.yaml", SHAPES "qwen3.5-4b --teacher_model_name_or_path " SHAPES "qwen3.5-35b-a3b",
+         4205751296}};
+    StringList files = {0};
+    assert_true(folder_list(LUMI, &files, &(Error){0}));
+    assert_int_equal(files.count, COUNT_OF(runs) + 1); // and roles.yaml
+    string_list_free(&files);
+    for (int i = 0; i < COUNT_OF(runs); i++) {
+        json_t *plan = expect_json(firn_run("plan " LUMI "/%s --model_name_or_path %s --json",
+                                            runs[i].file, runs[i].flags));
+        assert_int_equal(number_at(plan, "parameters"), runs[i].parameters);
+        assert_true(json_is_true(json_object_get(plan, "fits")));
         json_decref(plan);
     }
 }
@@ -166,6 +196,7 @@ int main(void) {
         cmocka_unit_test(planned_memory_is_the_runs_for_seeded_settings),
         cmocka_unit_test(train_and_plan_choose_the_same_way_to_fit),
         cmocka_unit_test(the_175b_model_keeps_tensor_groups_in_a_node_and_takes_many_micro_batches),
+        cmocka_unit_test(every_lumi_run_file_fits_one_node),
         cmocka_unit_test(a_remedy_makes_the_run_fit),
         cmocka_unit_test(a_site_bills_and_limits_as_its_file_says),
         cmocka_unit_test(bad_sites_are_refused),

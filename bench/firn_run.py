@@ -51,5 +51,7 @@ def train(
 def plan(shape: str, tokens: int, **given: object) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         command = [FIRN, "plan", "--json", *prepare(Path(name), shape, tokens, given)]
-        answer: dict[str, Any] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        answer: dict[str, Any] = json.loads(
+            subprocess.run(command, capture_output=True, check=True).stdout
+        )
         return answer

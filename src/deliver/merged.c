@@ -53,16 +53,18 @@ static void untie(MergedModel *model) {
     ModelConfig *config = &model->source.config;
     if (!config->tied_head)
         return;
-    model->head = merged_find(model, HEAD_NAME);
-    if (!model->head || model->head == model->embedding) {
-        if (model->head)
-            model->embedding->name = config->family == FAMILY_GPT2 ? "transformer.wte.weight"
-                                     : config->is_multimodal
-                                         ? "model.language_model.embed_tokens.weight"
-                                         : "model.embed_tokens.weight";
-        model->head = &model->tensors[model->count++];
-        *model->head = (MergedTensor){HEAD_NAME, model->embedding->base};
+    MergedTensor *embedding = model->embedding;
+    INVARIANT(embedding && model->tensors);
+    MergedTensor *head = merged_find(model, HEAD_NAME);
+    if (head == embedding) // the pair is stored under the head's name alone
+        embedding->name = config->family == FAMILY_GPT2 ? "transformer.wte.weight"
+                          : config->is_multimodal       ? "model.language_model.embed_tokens.weight"
+                                                        : "model.embed_tokens.weight";
+    if (!head || head == embedding) {
+        head = &model->tensors[model->count++];
+        *head = (MergedTensor){HEAD_NAME, embedding->base};
     }
+    model->head = head;
     config->tied_head = false;
     console_notice("the adapter changes the head or the embedding, so the result has them untied.");
 }

@@ -85,11 +85,11 @@ def check_tokens(name, model, path):
 
 def llama_perplexity(path):
     options = ["-c", CONTEXT, "-b", CONTEXT, "--chunks", CHUNKS, "--no-warmup", "-t", 1]
-    output = "".join(llama("perplexity", "-m", path, "-f", text_file(TEXT), *options))
-    found = re.search(rf"\[{CHUNKS}\]([\d.]+)", output)  # the mean up to the last chunk
-    if not found:
-        raise RuntimeError(output[-3000:])
-    return float(found[1])
+    for _ in range(5):  # on a busy machine it may exit before its last lines are printed
+        output = "".join(llama("perplexity", "-m", path, "-f", text_file(TEXT), *options))
+        if found := re.search(r"Final estimate: PPL = ([\d.]+)", output):
+            return float(found[1])
+    raise RuntimeError(output[-3000:])
 
 
 def write_chunks(path):

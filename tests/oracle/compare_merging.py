@@ -1,4 +1,4 @@
-"""Holds `firn merge` against PEFT: transformers' logits from the result, and from base plus adapter.
+"""Holds `firn merge` against PEFT: the logits of the result, and of base plus adapter.
 
 Covers each fixture's own adapter, and adapters on the head and the embedding of tied models.
 """

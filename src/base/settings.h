@@ -35,7 +35,7 @@ typedef struct {
     StringList dataset_columns; // entries of the form messages=dialogue
     double eval_fraction;
     int64_t max_length;
-    bool packing, assistant_only_loss, shuffle_dataset, skip_bad_records;
+    bool packing, share_prefixes, assistant_only_loss, shuffle_dataset, skip_bad_records;
     Switch completion_only_loss;
     double max_lost_labels;
     bool dump;

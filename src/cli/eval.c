@@ -32,6 +32,10 @@ static bool compare(const Settings *settings, Mesh *mesh, Error *error) {
 }
 
 bool command_eval(Settings *settings, Mesh *mesh, Error *error) {
+    if (settings_take_pairs(settings)) { // a DPO run's file: the loss is that of the chosen sides
+        free(settings->objective);
+        settings->objective = alloc_format("sft");
+    }
     if (settings->compare_to)
         return compare(settings, mesh, error);
     FeedTotals totals;

@@ -7,7 +7,8 @@ void batch_create(Batch *batch, BatchShape capacity) {
                      .ids = alloc_zeroed(capacity.tokens, sizeof(int32_t)),
                      .positions = alloc_zeroed(capacity.tokens, sizeof(int32_t)),
                      .sample_keys = alloc_zeroed(capacity.tokens, sizeof(int32_t)),
-                     .sample_starts = alloc_zeroed(capacity.samples + 1, sizeof(int32_t)),
+                     .sample_starts = alloc_zeroed(batch_segments(capacity) + 1, sizeof(int32_t)),
+                     .families = alloc_zeroed(2 * batch_segments(capacity), sizeof(int32_t)),
                      .label_rows = alloc_zeroed(capacity.labels, sizeof(int32_t)),
                      .targets = alloc_zeroed(capacity.labels, sizeof(int32_t)),
                      .members = alloc_zeroed(capacity.samples, sizeof(Member))};
@@ -18,8 +19,61 @@ void batch_free(Batch *batch) {
     free(batch->positions);
     free(batch->sample_keys);
     free(batch->sample_starts);
+    free(batch->families);
     free(batch->label_rows);
     free(batch->targets);
     free(batch->members);
     *batch = (Batch){0};
+}
+
+// Adds a sample's tokens from `first` up to `end`, and returns where their labels are.
+static Span add_segment(Batch *batch, Sample sample, int64_t index, int64_t first, int64_t end) {
+    BatchShape *shape = &batch->shape;
+    Span labels = {shape->labels};
+    if (!batch->ids && first == 0 && end == sample.length)
+        labels.count = sample.labels;
+    else
+        for (int64_t next = first + 1; next <= size_min(end, sample.length - 1); next++)
+            labels.count += sample_label(sample, next) != IGNORED_LABEL;
+    int64_t token = shape->tokens;
+    shape->tokens += end - first;
+    shape->labels += labels.count;
+    if (!batch->ids)
+        return labels;
+    INVARIANT(shape->tokens <= batch->capacity.tokens && shape->labels <= batch->capacity.labels &&
+              batch_segments(*shape) < batch_segments(batch->capacity));
+    for (int64_t position = first, label = labels.first; position < end; position++, token++) {
+        batch->ids[token] = sample_id(sample, position);
+        batch->positions[token] = (int32_t)position;
+        batch->sample_keys[token] = (int32_t)index;
+        if (position + 1 < sample.length && sample_label(sample, position + 1) != IGNORED_LABEL) {
+            batch->label_rows[label] = (int32_t)token;
+            batch->targets[label++] = sample_label(sample, position + 1);
+        }
+    }
+    batch->sample_starts[batch_segments(*shape) + 1] = (int32_t)token;
+    return labels;
+}
+
+void batch_add(Batch *batch, const Sample *samples, const int64_t *indices, int64_t count,
+               int64_t shared) {
+    BatchShape *shape = &batch->shape;
+    int64_t head = batch_segments(*shape);
+    Span shared_labels = {0};
+    if (shared > 0) {
+        shared_labels = add_segment(batch, samples[indices[0]], indices[0], 0, shared);
+        shape->prefixes++;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        Sample sample = samples[indices[i]];
+        Span labels = add_segment(batch, sample, indices[i], shared, sample.length);
+        if (batch->members)
+            batch->members[shape->samples] = (Member){indices[i], labels, shared_labels};
+        shape->samples++;
+        shape->longest = size_max(shape->longest, sample.length);
+    }
+    for (int64_t i = head; batch->families && i < batch_segments(*shape); i++) {
+        batch->families[2 * i] = (int32_t)head;
+        batch->families[2 * i + 1] = (int32_t)batch_segments(*shape);
+    }
 }

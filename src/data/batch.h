@@ -1,17 +1,24 @@
-// A micro-batch on the host: samples end to end, with no padding.
+// A micro-batch on the host: samples end to end, with no padding. Samples that begin alike may
+// stand as segments: their prefix once, then the rest of each.
 #pragma once
 
 #include "base/span.h"
+#include "data/sample.h"
 
 typedef struct {
-    int64_t tokens, samples, labels;
-    int64_t longest; // tokens of the longest sample
+    int64_t tokens, samples, labels; // a prefix's tokens and labels count once
+    int64_t longest;                 // tokens of the longest sample
+    int64_t prefixes;
 } BatchShape;
+
+static inline int64_t batch_segments(BatchShape shape) {
+    return shape.samples + shape.prefixes;
+}
 
 // A sample in a batch. Only the host knows of it.
 typedef struct {
-    int64_t index; // in its data set
-    Span labels;
+    int64_t index;              // in its data set
+    Span labels, shared_labels; // its own, and its prefix's
 } Member;
 
 typedef struct {
@@ -19,7 +26,8 @@ typedef struct {
     int32_t *ids;           // [tokens]
     int32_t *positions;     // [tokens], from 0 in each sample
     int32_t *sample_keys;   // [tokens], the sample's index in its data set; keys its dropout
-    int32_t *sample_starts; // [samples + 1]
+    int32_t *sample_starts; // [segments + 1]
+    int32_t *families;      // [segments, 2], as in ops.h
     int32_t *label_rows;    // [labels], ascending: the tokens whose successor is trained
     int32_t *targets;       // [labels], those successors
     Member *members;        // [samples]
@@ -27,3 +35,7 @@ typedef struct {
 
 void batch_create(Batch *batch, BatchShape capacity);
 void batch_free(Batch *batch);
+// Adds samples that agree in their first `shared` + 1 tokens and labels; with 0, only one sample.
+// A batch without arrays only counts.
+void batch_add(Batch *batch, const Sample *samples, const int64_t *indices, int64_t count,
+               int64_t shared);

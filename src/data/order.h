@@ -3,8 +3,7 @@
 // resume needs no state.
 #pragma once
 
-#include "data/batch.h"
-#include "data/dataset.h"
+#include "data/deal.h"
 
 typedef struct Order Order;
 
@@ -12,6 +11,7 @@ typedef struct {
     int64_t packed_length; // 0 for no packing
     bool shuffle;          // anew in each epoch
     uint64_t seed;
+    bool may_share; // prefixes
 } OrderOptions;
 
 typedef struct {
@@ -21,7 +21,12 @@ typedef struct {
 Order *order_create(const Dataset *dataset, OrderOptions options);
 void order_free(Order *order);
 int64_t order_rows(const Order *order); // in an epoch
-// Bounds each count of any batch of up to `rows` rows, in any epoch.
-BatchShape order_worst_batch(const Order *order, int64_t rows);
+// Whether it may, and the data has enough in common to be worth larger micro-batches.
+bool order_shares(const Order *order);
+// Bounds each count of any batch of up to `rows` rows, in any epoch. With shared prefixes it has
+// room for max_length tokens a row, as far as a rank's `batches` of a step could fill that.
+BatchShape order_worst_batch(const Order *order, int64_t rows, int64_t batches);
 BatchShape order_measure(Order *order, RowRange rows);
 void order_fill(Order *order, RowRange rows, Batch *batch);
+// Has no rounds unless the order shares. The caller frees it.
+Deal order_deal(Order *order, RowRange rows, DealOptions options);

@@ -45,11 +45,11 @@ static void measure_batches(const Dataset *dataset, const Settings *settings, js
     OrderOptions options = {0, settings->shuffle_dataset, settings->seed};
     Order *order = order_create(dataset, options);
     int64_t batch = settings->per_device_train_batch_size;
-    BatchShape all = order_measure(order, (RowRange){0, 0, dataset->count});
+    BatchShape all = order_measure(order, (RowRange){0, 0, order_rows(order)});
     int64_t padding = 0;
-    for (int64_t first = 0; first < dataset->count; first += batch) {
+    for (int64_t first = 0; first < order_rows(order); first += batch) {
         BatchShape shape =
-            order_measure(order, (RowRange){0, first, size_min(batch, dataset->count - first)});
+            order_measure(order, (RowRange){0, first, size_min(batch, order_rows(order) - first)});
         padding += shape.samples * shape.longest - shape.tokens;
     }
     order_free(order);
@@ -66,6 +66,29 @@ static void measure_batches(const Dataset *dataset, const Settings *settings, js
     order_free(order);
 }
 
+// In the first steps of a single rank.
+static double measure_sharing(const Dataset *dataset, const Settings *settings) {
+    enum { MOST_ROWS = 1 << 12 };
+    Order *order = order_create(dataset, (OrderOptions){settings->packing ? dataset->max_length : 0,
+                                                        settings->shuffle_dataset, settings->seed,
+                                                        settings->share_prefixes});
+    int64_t batch = settings->per_device_train_batch_size;
+    int64_t batches = settings->gradient_accumulation_steps;
+    DealOptions options = {1, 1, batches, order_worst_batch(order, batch, batches)};
+    int64_t whole = 0;
+    int64_t computed = 0;
+    for (int64_t first = 0; order_shares(order) && first < size_min(order_rows(order), MOST_ROWS);
+         first += batch * batches) {
+        RowRange rows = {0, first, size_min(batch * batches, order_rows(order) - first)};
+        Deal deal = order_deal(order, rows, options);
+        whole += order_measure(order, rows).tokens;
+        computed += deal.tokens;
+        deal_free(&deal);
+    }
+    order_free(order);
+    return (double)(whole - computed) / (double)size_max(whole, 1);
+}
+
 static int64_t count_duplicates(const Dataset *dataset) {
     uint64_t *hashes = dataset_hashes(dataset);
     int64_t duplicates = 0;
@@ -80,6 +103,8 @@ json_t *survey_measure(const Splits *splits, const Settings *settings) {
     json_t *survey = json_object();
     set_count(survey, "samples", dataset->count);
     measure_batches(dataset, settings, survey);
+    json_object_set_new(survey, "shared_prefix_saving",
+                        json_real(measure_sharing(dataset, settings)));
     measure_lengths(dataset, survey);
     set_count(survey, "records", dataset->records);
     set_count(survey, "max_length", dataset->max_length);
@@ -149,6 +174,11 @@ void survey_print(const json_t *survey, FILE *out) {
             count_at(survey, "batch_size"));
     fprintf(out, "packing     %s rows, %.1f%% full\n", label_at(survey, "packed_rows").text,
             100 * json_number_at(survey, "packing_efficiency"));
+    if (json_number_at(survey, "shared_prefix_saving") > 0)
+        fprintf(
+            out,
+            "prefixes    sharing them saves %.0f%% of the tokens, with these batches on one rank\n",
+            100 * json_number_at(survey, "shared_prefix_saving"));
 }
 
 // Data must not steer the terminal.

@@ -77,7 +77,7 @@ static bool open_inputs(void *context, Error *error) {
         return false;
     comparer->order = order_create(evaluation_dataset(&comparer->inputs), (OrderOptions){0});
     BatchShape worst =
-        order_worst_batch(comparer->order, comparer->settings.per_device_eval_batch_size);
+        order_worst_batch(comparer->order, comparer->settings.per_device_eval_batch_size, 1);
     comparer->sides[OWN] = (Side){&comparer->inputs.source, worst};
     comparer->sides[REFERENCE] = (Side){&comparer->reference, worst};
     batch_create(&comparer->batch, worst);

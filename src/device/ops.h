@@ -98,6 +98,12 @@ typedef struct {
     bool inverse;
 } RotateArgs;
 
+// Samples may share their beginning. sample_starts then counts segments: a prefix of at least
+// SHORTEST_PREFIX tokens, then the rest of each sample that continues it. `families` is dense i32
+// [segments, 2]: the segment's prefix, or else itself; and the segment after that one's last
+// sample. It may be absent. Positions and `longest` are those of whole samples.
+enum { SHORTEST_PREFIX = 32 };
+
 // Causal softmax(scale * q k^T) v within each sample. q and out are [tokens, heads * head_size];
 // k and v are [past + tokens, kv_heads * head_size]; all four have one type. Query head i uses
 // key head i / (heads / kv_heads). sample_starts is [samples + 1], from 0 to tokens; no sample is
@@ -109,6 +115,7 @@ typedef struct {
     Tensor q, k, v, out, log_sums, sample_starts;
     int64_t head_size, longest, past;
     float scale;
+    Tensor families;
 } AttentionArgs;
 
 // Takes the forward pass's operands and results. d_q, d_k and d_v are set. All have q's type.
@@ -180,11 +187,12 @@ typedef struct {
 typedef struct {
     Tensor out, x, taps, positions;
     bool transposed;
+    Tensor sample_starts, families; // the former is read only with the latter
 } ConvolveArgs;
 
 // Adds the taps' gradient to d_taps, which is like them.
 typedef struct {
-    Tensor d_taps, x, d_out, positions;
+    Tensor d_taps, x, d_out, positions, sample_starts, families;
 } ConvolveTapsArgs;
 
 // gates[t] = [-exp(log_rates) * softplus(a[t] + biases) | sigmoid(b[t])]: each head's log of the
@@ -208,6 +216,7 @@ typedef struct {
 typedef struct {
     Tensor q, k, v, gates, out, sample_starts, memory;
     int64_t key_size, longest;
+    Tensor families;
 } DeltaRuleArgs;
 
 // Sets the four gradients; d_gates is dense f32. forward.out isn't read.

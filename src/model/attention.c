@@ -80,7 +80,8 @@ static AttentionArgs operands(const Attention *self, const Pass *pass, const Sta
                           self->head_size,
                           pass->shape.longest,
                           pass->past,
-                          self->scale};
+                          self->scale,
+                          pass->families};
     if (!self->query_norm.weight)
         return args;
     args.q = pass_scratch(pass, self->query_width);

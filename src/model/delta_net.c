@@ -68,7 +68,8 @@ static Prepared prepare(const DeltaNet *self, const Pass *pass, const State *sta
     op_convolve(stream,
                 (ConvolveArgs){prepared.convolved,
                                pass->caches ? with_history(pass, state->history, input) : input,
-                               parameter_value(self->taps), pass->positions});
+                               parameter_value(self->taps), pass->positions, false,
+                               pass->sample_starts, pass->families});
     op_activate(stream, (ActivateArgs){ACTIVATION_SILU, prepared.activated, prepared.convolved});
 
     Tensor zeros = device_take(pass->device, MEMORY_SCRATCH, TYPE_F32, 1, key_size);
@@ -91,7 +92,8 @@ static Prepared prepare(const DeltaNet *self, const Pass *pass, const State *sta
                         pass->sample_starts,
                         state->memory,
                         key_size,
-                        pass->shape.longest};
+                        pass->shape.longest,
+                        pass->families};
     op_norm(stream, (NormArgs){prepared.queries, prepared.rule.q});
     op_norm(stream, (NormArgs){prepared.keys, prepared.rule.k});
     op_delta_gates(stream, prepared.gates);
@@ -165,10 +167,12 @@ static void backward(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y,
 
     Tensor input = tensor_cols(state->projected, 0, self->channels);
     if (self->taps->trains)
-        op_convolve_taps(stream, (ConvolveTapsArgs){parameter_gradient(self->taps), input,
-                                                    d_channels, pass->positions});
-    op_convolve(stream, (ConvolveArgs){input, d_channels, parameter_value(self->taps),
-                                       pass->positions, .transposed = true});
+        op_convolve_taps(stream,
+                         (ConvolveTapsArgs){parameter_gradient(self->taps), input, d_channels,
+                                            pass->positions, pass->sample_starts, pass->families});
+    op_convolve(stream,
+                (ConvolveArgs){input, d_channels, parameter_value(self->taps), pass->positions,
+                               .transposed = true, pass->sample_starts, pass->families});
     linear_backward(&self->input, pass, x, state->input_narrowed, state->projected, d_x, false);
 }
 

@@ -45,7 +45,7 @@ static void route(const Experts *self, const Pass *pass, Tensor x, State *state)
     args->sources = pass_keep_as(pass, TYPE_I32, x.rows * top, 1);
     args->weights = pass_keep_as(pass, TYPE_F32, x.rows * top, 1);
     args->group_starts = pass_keep_as(pass, TYPE_I32, count + 1, 1);
-    args->shares = pass_keep_as(pass, TYPE_F32, pass->shape.samples, count);
+    args->shares = pass_keep_as(pass, TYPE_F32, batch_segments(pass->shape), count);
     if (tensor_exists(pass->routing))
         args->statistics = tensor_rows(pass->routing, self->index, 1);
     state->router_narrowed = linear_forward(&self->router, pass, x, args->probabilities);

@@ -19,7 +19,10 @@ Pass pass_begin(Device *device, Exchange *exchange, NumberType type, const Batch
     pass.ids = upload(&pass, batch->ids, shape.tokens);
     pass.positions = upload(&pass, batch->positions, shape.tokens);
     pass.sample_keys = upload(&pass, batch->sample_keys, shape.tokens);
-    pass.sample_starts = upload(&pass, batch->sample_starts, shape.samples + 1);
+    pass.sample_starts = upload(&pass, batch->sample_starts, batch_segments(shape) + 1);
+    if (shape.prefixes > 0)
+        pass.families = tensor_view(upload(&pass, batch->families, 2 * batch_segments(shape)), 0,
+                                    batch_segments(shape), 2);
     pass.label_rows = upload(&pass, batch->label_rows, shape.labels);
     pass.targets = upload(&pass, batch->targets, shape.labels);
     return pass;

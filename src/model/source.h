@@ -16,7 +16,7 @@ typedef struct {
     bool is_gguf;
     ModelConfig config;
     TensorFiles weights; // empty for a model from scratch
-    bool four_bits;      // whether the blocks' frozen matrices are kept as NF4
+
     bool has_adapter;
     AdapterConfig adapter;
     // An adapter is either stored, or new and described by its targets.

@@ -93,7 +93,8 @@ static Engine *declare(Counter *counter, int place, Arrangement arrangement, int
 }
 
 static int64_t count_memory(Planner *planner, Engine *engine, Arrangement arrangement) {
-    WorstBatches worst = workload_worst(&planner->workload, arrangement.micro_batch);
+    WorstBatches worst =
+        workload_worst(&planner->workload, arrangement.micro_batch, arrangement.accumulation);
     Feed training = {
         .worst = worst.training, .trains = true, .most_batches = arrangement.accumulation};
     Feed held_out = {.worst = worst.held_out};
@@ -164,7 +165,7 @@ Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *st
     Estimate estimate = {arrangement, .budget = engine_budget(
                                           counter->device, ranks_on_node(planner, counter->ranks),
                                           planner->settings)};
-    BatchShape typical = round_shape(workload_typical(&planner->workload, arrangement, false));
+    TypicalBatch typical = workload_typical(&planner->workload, arrangement, false);
     StageTime *stages = alloc_zeroed(layout.pipeline, sizeof *stages);
     for (int stage = layout.pipeline - 1; stage >= 0; stage--) {
         int place = stage == 0 ? 0 : stage == layout.pipeline - 1 ? 2 : 1;
@@ -181,10 +182,10 @@ Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *st
             stage_bytes[stage] = bytes;
         else if (estimate.memory_bytes > estimate.budget)
             break;
-        stages[stage] = count_time(counter, engine, typical);
+        stages[stage] = count_time(counter, engine, round_shape(typical));
     }
     estimate.fits = estimate.memory_bytes <= estimate.budget;
-    estimate.time = pipeline_step_time(stages, layout.pipeline, arrangement.accumulation, 1);
+    estimate.time = pipeline_step_time(stages, layout.pipeline, typical.batches, 1);
     free(stages);
     return estimate;
 }

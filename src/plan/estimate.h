@@ -6,8 +6,8 @@
 
 typedef struct {
     Layout layout;
-    int64_t micro_batch, accumulation;
     bool recomputes, bf16;
+    int64_t micro_batch, accumulation;
 } Arrangement;
 
 enum { MOST_MEMORY_ITEMS = 12 };

@@ -39,9 +39,13 @@ static void add_memory(json_t *plan, const Estimate *estimate, const int64_t *st
                                            "memory_by_part", parts, "memory_by_stage", stages));
 }
 
-static void add_time(json_t *plan, const Planner *planner, const Estimate *estimate,
+static void add_time(json_t *plan, Planner *planner, const Estimate *estimate,
                      const Campaign *campaign) {
-    double tokens = workload_typical(&planner->workload, estimate->arrangement, false).step_tokens;
+    TypicalBatch typical = workload_typical(&planner->workload, estimate->arrangement, false);
+    double tokens = typical.step_tokens;
+    json_object_update_new(plan, json_pack("{s:f, s:I}", "shared_prefix_saving",
+                                           typical.saved_tokens / tokens, "micro_batches",
+                                           (json_int_t)typical.batches));
     json_object_update_new(
         plan, json_pack("{s:f, s:[f, f], s:f, s:f, s:f, s:f, s:I, s:I}", "step_seconds",
                         estimate->step_seconds, "step_seconds_range", campaign->shortest_step,

@@ -92,14 +92,16 @@ bool planner_open(Planner *planner, Settings *settings, Error *error) {
         return false;
     Mesh mesh = {.ranks = (int)(planner->ranks / planner->context)};
     source_plan_adapter(&planner->source, settings);
+    objective_complete(settings, &planner->source);
     if (!layout_arrange(&mesh, settings, &planner->source.config, error) ||
         !objective_open(&planner->teacher, settings, &planner->source, mesh.grid.layout, true,
                         error) ||
         !counter_open(planner, error) ||
         !workload_open(&planner->workload, settings, &planner->source, error))
         return false;
-    planner->given = (Arrangement){mesh.grid.layout, settings->per_device_train_batch_size,
-                                   settings->gradient_accumulation_steps};
+    planner->given =
+        (Arrangement){mesh.grid.layout, .micro_batch = settings->per_device_train_batch_size,
+                      settings->gradient_accumulation_steps};
     if (planner->stack && torch_uses_fsdp(planner) && !settings_given(settings, "zero_stage"))
         planner->given.layout.zero_stage = 3;
     if ((double)planner->given.micro_batch * (double)planner->workload.cap > INT32_MAX)

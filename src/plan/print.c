@@ -66,6 +66,12 @@ static void print_time(const json_t *plan, FILE *out) {
                 100 * json_number_at(plan, "compute_seconds") / step,
                 100 * json_number_at(plan, "communication_seconds") / step,
                 100 * json_number_at(plan, "pipeline_idle_seconds") / step);
+    if (json_number_at(plan, "shared_prefix_saving") > 0)
+        fprintf(
+            out,
+            "         shared prefixes save %.0f%% of the tokens; a rank takes %s micro-batches\n",
+            100 * json_number_at(plan, "shared_prefix_saving"),
+            label_count(json_integer_at(plan, "micro_batches")).text);
     fprintf(out, "run      %s steps of %s rows: %s (%s to %s)\n",
             label_count(json_integer_at(plan, "steps")).text,
             label_count(json_integer_at(plan, "global_batch")).text, label_duration(seconds).text,

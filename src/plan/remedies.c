@@ -120,7 +120,7 @@ static void try_model(json_t *remedies, Planner *planner, const char *key, const
     settings.use_peft = true;
     settings.dataset_name = NULL;
     settings.max_length = size_max(
-        workload_worst(&planner->workload, 1).training.tokens / planner->workload.sides, 2);
+        workload_worst(&planner->workload, 1, 1).training.tokens / planner->workload.sides, 2);
     Planner other;
     if (planner_open_timed(&other, &settings, &(Error){0})) {
         Estimate estimate = planner_verify(&other, other.given, NULL);

@@ -30,7 +30,7 @@ static void add(Estimates *estimates, Estimate estimate) {
 static int64_t try_batches(Search *search, Arrangement arrangement) {
     Planner *planner = search->planner;
     int64_t rows = search->step_rows / arrangement.layout.data;
-    int64_t length = workload_worst(&planner->workload, 1).training.tokens;
+    int64_t length = workload_worst(&planner->workload, 1, 1).training.tokens;
     int64_t most = size_min(
         size_max(AMPLE_TOKENS * arrangement.layout.tensor / length, planner->given.micro_batch),
         rows);

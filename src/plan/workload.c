@@ -27,7 +27,8 @@ bool workload_open(Workload *workload, const Settings *settings, const ModelSour
         workload->cap = settings->max_length;
         workload->training = order_create(splits->train, rehearsal_order(settings));
         workload->held_out =
-            splits->held_out ? order_create(splits->held_out, (OrderOptions){0}) : NULL;
+            splits->held_out ? order_create(splits->held_out, rehearsal_held_out_order(settings))
+                             : NULL;
         workload->rows = order_rows(workload->training);
         workload->first_count = size_min(workload->rows, MOST_ROWS_MEASURED);
     }
@@ -54,27 +55,31 @@ void workload_close(Workload *workload) {
 
 static BatchShape cut_to(BatchShape shape, int64_t rows, int64_t cap) {
     return (BatchShape){size_min(shape.tokens, rows * cap), size_min(shape.samples, rows * cap),
-                        size_min(shape.labels, rows * (cap - 1)), size_min(shape.longest, cap)};
+                        size_min(shape.labels, rows * (cap - (shape.prefixes == 0))),
+                        size_min(shape.longest, cap), shape.prefixes};
 }
 
-WorstBatches workload_worst(Workload *workload, int64_t micro_batch) {
+WorstBatches workload_worst(Workload *workload, int64_t micro_batch, int64_t accumulation) {
     int64_t eval_batch = rehearsal_eval_batch(workload->settings, micro_batch);
     if (!workload->training)
-        return (WorstBatches){micro_batch, full_rows(micro_batch * workload->sides, workload->cap)};
+        return (WorstBatches){.training = full_rows(micro_batch * workload->sides, workload->cap)};
+    int64_t batches = order_shares(workload->training) ? accumulation : 1;
     int64_t i = 0;
-    while (i < workload->known_count && workload->known[i].rows != micro_batch)
+    while (i < workload->known_count &&
+           (workload->known[i].rows != micro_batch || workload->known[i].batches != batches))
         i++;
     if (i == workload->known_count) {
         workload->known = alloc_grow(workload->known, &workload->known_capacity,
                                      ++workload->known_count, sizeof(WorstBatches));
-        workload->known[i] =
-            (WorstBatches){micro_batch, order_worst_batch(workload->training, micro_batch),
-                           workload->held_out ? order_worst_batch(workload->held_out, eval_batch)
-                                              : (BatchShape){0}};
+        workload->known[i] = (WorstBatches){
+            micro_batch, batches, order_worst_batch(workload->training, micro_batch, batches),
+            workload->held_out
+                ? order_worst_batch(workload->held_out, eval_batch, EVALUATION_BATCHES)
+                : (BatchShape){0}};
     }
     return (WorstBatches){
-        micro_batch,
-        cut_to(workload->known[i].training, micro_batch * workload->sides, workload->cap),
+        .training =
+            cut_to(workload->known[i].training, micro_batch * workload->sides, workload->cap),
         cut_to(workload->known[i].held_out, eval_batch * workload->sides, workload->cap)};
 }
 
@@ -108,7 +113,7 @@ static void add(TypicalBatch *sum, TypicalBatch more) {
     sum->span += more.span;
 }
 
-TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement, bool pads) {
+static TypicalBatch typical_of_rows(const Workload *workload, Arrangement arrangement, bool pads) {
     int64_t micro_batch = arrangement.micro_batch;
     if (!workload->training) {
         double samples = (double)(micro_batch * workload->sides);
@@ -144,6 +149,55 @@ TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement,
     double batches = (double)(steps * arrangement.accumulation);
     return (TypicalBatch){sum.tokens / batches, sum.labels / batches, sum.samples / batches,
                           sum.span / sum.tokens, sum.step_tokens / (double)steps};
+}
+
+// Deals the first steps as the run will, and takes each round's fullest micro-batch.
+static TypicalBatch typical_of_deals(Workload *workload, Arrangement arrangement,
+                                     TypicalBatch plain) {
+    enum { ROWS_DEALT = 512 };
+    int64_t ranks = arrangement.layout.data;
+    int64_t step_rows = size_min(arrangement_rows(arrangement), workload->rows);
+    int64_t steps = size_max(size_min(ROWS_DEALT, workload->rows) / step_rows, 1);
+    DealOptions options = feed_deal_options(
+        arrangement.layout,
+        workload_worst(workload, arrangement.micro_batch, arrangement.accumulation).training,
+        arrangement.micro_batch, step_rows);
+    TypicalBatch sum = {0};
+    for (int64_t step = 0; step < steps; step++) {
+        RowRange rows = {0, step * step_rows, step_rows};
+        Deal deal = order_deal(workload->training, rows, options);
+        double whole = (double)order_measure(workload->training, rows).tokens;
+        sum.saved_tokens += (1 - (double)deal.tokens / whole) * plain.step_tokens;
+        for (int64_t round = 0; round < deal.rounds; round++) {
+            Batch fullest = {0};
+            deal_fill(&deal, deal_fullest(&deal, (Span){round * ranks, ranks}), &fullest);
+            add(&sum, (TypicalBatch){(double)fullest.shape.tokens, (double)fullest.shape.labels,
+                                     (double)fullest.shape.samples});
+        }
+        for (int64_t i = 0; deal.rounds == 0 && i < plain.batches; i++)
+            add(&sum, plain);
+        sum.batches += deal.rounds > 0 ? deal.rounds : plain.batches;
+        deal_free(&deal);
+    }
+    int64_t batches = size_divide_up(sum.batches, steps);
+    double all = (double)(batches * steps);
+    // The heirs' tokens come late in their samples, so they see more keys than the mean token.
+    double saved = sum.saved_tokens / (double)steps;
+    return (TypicalBatch){sum.tokens / all,
+                          sum.labels / all,
+                          sum.samples / all,
+                          plain.span * (1 + saved / plain.step_tokens / 2),
+                          plain.step_tokens,
+                          saved,
+                          batches};
+}
+
+TypicalBatch workload_typical(Workload *workload, Arrangement arrangement, bool pads) {
+    TypicalBatch plain = typical_of_rows(workload, arrangement, pads);
+    plain.batches = arrangement.accumulation;
+    return workload->training && order_shares(workload->training)
+               ? typical_of_deals(workload, arrangement, plain)
+               : plain;
 }
 
 double workload_share_longer(const Workload *workload, int64_t length) {

@@ -6,7 +6,7 @@
 #include "plan/estimate.h"
 
 typedef struct {
-    int64_t rows;
+    int64_t rows, batches;
     BatchShape training, held_out;
 } WorstBatches;
 
@@ -28,15 +28,17 @@ typedef struct {
 bool workload_open(Workload *workload, const Settings *settings, const ModelSource *source,
                    Error *error);
 void workload_close(Workload *workload);
-WorstBatches workload_worst(Workload *workload, int64_t micro_batch);
+WorstBatches workload_worst(Workload *workload, int64_t micro_batch, int64_t accumulation);
 
 // The micro-batch that sets the pace: ranks wait for the one with the most tokens.
 typedef struct {
     double tokens, labels, samples;
-    double span;        // the length of the sample that a token is in, as a mean
-    double step_tokens; // of all ranks, without padding
+    double span;         // the length of the sample that a token is in, as a mean
+    double step_tokens;  // of all ranks, without padding
+    double saved_tokens; // of those, by shared prefixes
+    int64_t batches;     // that a rank takes in a step
 } TypicalBatch;
 
 // With `pads`, each row of a micro-batch is as long as its longest.
-TypicalBatch workload_typical(const Workload *workload, Arrangement arrangement, bool pads);
+TypicalBatch workload_typical(Workload *workload, Arrangement arrangement, bool pads);
 double workload_share_longer(const Workload *workload, int64_t length); // of the rows

@@ -12,7 +12,20 @@ void feed_create(Feed *feed, const Dataset *dataset, OrderOptions options, int64
     if (!dataset)
         return;
     feed->order = order_create(dataset, options);
-    feed->worst = order_worst_batch(feed->order, batch_rows);
+    feed->worst = order_worst_batch(feed->order, batch_rows, 1);
+}
+
+void feed_expect(Feed *feed, int64_t batches) {
+    feed->most_batches = batches;
+    if (feed->order && order_shares(feed->order))
+        feed->worst = order_worst_batch(feed->order, feed->batch_rows, batches);
+}
+
+// A pipeline needs enough micro-batches to stay busy.
+DealOptions feed_deal_options(Layout layout, BatchShape worst, int64_t batch_rows, int64_t rows) {
+    _Static_assert((int)LEAST_SHARED >= (int)SHORTEST_PREFIX, "the kernels need longer prefixes");
+    return (DealOptions){layout.data, layout.pipeline > 1 ? 2 * layout.pipeline : 1,
+                         size_divide_up(rows, batch_rows * layout.data), worst};
 }
 
 void feed_free(Feed *feed) {
@@ -41,24 +54,29 @@ static bool goes_on(Engine *engine, Error *error) {
                       error);
 }
 
-static bool run_batches(Feed *feed, Engine *engine, RowRange rows, Goal goal, Error *error) {
+static bool run_batches(Feed *feed, Engine *engine, RowRange rows, const Deal *deal, Goal goal,
+                        Error *error) {
     const Grid *grid = &engine->mesh->grid;
     Pipeline *pipeline = &feed->pipeline;
     bool meets_anyway =
         grid->pipeline.size == 1 && (grid->data.size == 1 || grid->layout.zero_stage >= 2);
-    int64_t batches = size_divide_up(rows.count, feed->batch_rows * grid->data.size);
+    int64_t batches = deal->rounds > 0
+                          ? deal->rounds
+                          : size_divide_up(rows.count, feed->batch_rows * grid->data.size);
     int64_t lead = size_min(pipeline->slot_count, batches) - 1;
     for (int64_t i = 0; i < batches + lead; i++) {
         if ((i == 0 || meets_anyway) && !goes_on(engine, error))
             return false;
         if (i < batches) {
             Slot *slot = &pipeline->slots[i % pipeline->slot_count];
-            Span own =
-                span_overlap((Span){(i * grid->data.size + grid->data.index) * feed->batch_rows,
-                                    feed->batch_rows},
-                             (Span){0, rows.count});
-            order_fill(feed->order, (RowRange){rows.epoch, rows.first + own.first, own.count},
-                       &slot->batch);
+            int64_t number = i * grid->data.size + grid->data.index;
+            Span own = span_overlap((Span){number * feed->batch_rows, feed->batch_rows},
+                                    (Span){0, rows.count});
+            if (deal->rounds > 0)
+                deal_fill(deal, number, &slot->batch);
+            else
+                order_fill(feed->order, (RowRange){rows.epoch, rows.first + own.first, own.count},
+                           &slot->batch);
             pipeline_forward(engine, slot, goal);
         }
         if (i >= lead)
@@ -98,7 +116,13 @@ bool feed_run(Feed *feed, Engine *engine, RowRange rows, uint64_t dropout_key, F
                          (double)(all.tokens * size_max(engine->model->sparse_layers, 1))),
                  dropout_key, feed->objective};
     pipeline_begin(pipeline);
-    if (!run_batches(feed, engine, rows, goal, error))
+    Deal deal = order_deal(
+        feed->order, rows,
+        feed_deal_options(engine->mesh->grid.layout, feed->worst, feed->batch_rows, rows.count));
+    int64_t computed = deal.rounds > 0 ? deal.tokens : all.tokens;
+    bool ok = run_batches(feed, engine, rows, &deal, goal, error);
+    deal_free(&deal);
+    if (!ok)
         return false;
     mesh_combine(engine->mesh, COMBINE_SUM, pipeline->sums, pipeline->routing_count + SUMS);
     for (Sum sum = 0; sum < SUMS; sum++)
@@ -106,16 +130,16 @@ bool feed_run(Feed *feed, Engine *engine, RowRange rows, uint64_t dropout_key, F
     totals->loss = totals->sums[SUM_LOSS];
     totals->terms += terms;
     totals->tokens += all.tokens;
+    totals->computed_tokens += computed;
     totals->labels += all.labels;
-    summarise_routing(pipeline, &engine->model->config->experts, (double)all.tokens, totals);
+    summarise_routing(pipeline, &engine->model->config->experts, (double)computed, totals);
     return true;
 }
 
 bool feed_evaluate(Feed *feed, Engine *engine, FeedTotals *totals, Error *error) {
-    enum { BATCHES_A_STAGE = 4 }; // between two meetings of the ranks
     Layout layout = engine->mesh->grid.layout;
     int64_t rows = order_rows(feed->order);
-    int64_t most = feed->batch_rows * layout.data * layout.pipeline * BATCHES_A_STAGE;
+    int64_t most = feed->batch_rows * layout.data * layout.pipeline * EVALUATION_BATCHES;
     Progress progress = {0};
     bool ok = true;
     *totals = (FeedTotals){0};

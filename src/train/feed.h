@@ -1,18 +1,21 @@
 // Takes rows of a data set through the model, a micro-batch at a time, and sums their losses.
 //
 // Data-parallel ranks take the micro-batches in turn. All take as many, so the last may be empty.
+// Where samples share prefixes, they are dealt anew; see data/deal.h.
 // All ranks make each call, and get the same totals.
 #pragma once
 
 #include "data/order.h"
 #include "train/pipeline.h"
 
+enum { EVALUATION_BATCHES = 4 }; // for each stage, between two meetings of the ranks
+
 typedef struct {
     Order *order; // NULL for no data
     int64_t batch_rows;
     BatchShape worst;
     bool trains;
-    int64_t most_batches;  // that a rank takes in one call; 1 unless the caller sets it
+    int64_t most_batches;  // that a rank takes in one call; see feed_expect
     double balance_weight; // router_aux_loss_coef
     Objective objective;
     Pipeline pipeline;
@@ -21,6 +24,7 @@ typedef struct {
 typedef struct {
     double loss;                   // summed over the terms
     int64_t tokens, labels, terms; // the last are the labels, or DPO's pairs
+    int64_t computed_tokens;       // with each shared prefix once a micro-batch
     double sums[SUMS];
     // Only where a feed trains experts:
     double balance;       // the balance loss, a mean over tokens and layers
@@ -31,6 +35,9 @@ typedef struct {
 // The data set may be NULL.
 void feed_create(Feed *feed, const Dataset *dataset, OrderOptions options, int64_t batch_rows,
                  bool trains);
+// Says how many micro-batches a rank takes in one call, if more than one.
+void feed_expect(Feed *feed, int64_t batches);
+DealOptions feed_deal_options(Layout layout, BatchShape worst, int64_t batch_rows, int64_t rows);
 void feed_free(Feed *feed);
 // The worst micro-batches, for a dry device.
 void feed_rehearse(Feed *feed, Engine *engine);

@@ -6,6 +6,11 @@
 #include <inttypes.h>
 #include <math.h>
 
+void objective_complete(Settings *settings, const ModelSource *source) {
+    if (!settings_given(settings, "router_aux_loss_coef"))
+        settings->router_aux_loss_coef = source->config.experts.balance_weight;
+}
+
 Objective objective_create(const Settings *settings) {
     bool distils = strcmp(settings->objective, "distill") == 0;
     return (Objective){settings_take_pairs(settings) ? settings->beta : 0,
@@ -83,7 +88,7 @@ static double sum_over(Span labels, const float *values) {
 }
 
 static double total_of(const Member *member, const float *values) {
-    return sum_over(member->labels, values);
+    return sum_over(member->shared_labels, values) + sum_over(member->labels, values);
 }
 
 static double reward_of(Objective objective, const Member *member, const float *losses) {
@@ -92,6 +97,8 @@ static double reward_of(Objective objective, const Member *member, const float *
 
 static void add_weight(const Member *member, float weight, float *weights) {
     for (int64_t i = member->labels.first; i < span_end(member->labels); i++)
+        weights[i] += weight;
+    for (int64_t i = member->shared_labels.first; i < span_end(member->shared_labels); i++)
         weights[i] += weight;
 }
 

@@ -26,6 +26,8 @@ typedef enum {
     SUMS
 } Sum;
 
+// Takes the weight of the balance loss from the config, unless it is given.
+void objective_complete(Settings *settings, const ModelSource *source);
 Objective objective_create(const Settings *settings);
 // Refuses settings that contradict the objective, and opens the teacher if it has one. With
 // `outline`, see source_open_outline. The teacher must be closed even if this fails.

@@ -13,3 +13,4 @@ typedef struct {
 EngineWork rehearsal_work(Rehearsal *rehearsal);
 int64_t rehearsal_eval_batch(const Settings *settings, int64_t micro_batch);
 OrderOptions rehearsal_order(const Settings *settings);
+OrderOptions rehearsal_held_out_order(const Settings *settings);

@@ -111,6 +111,7 @@ static bool log_step(Trainer *trainer, const Step *step, Error *error) {
                         (json_int_t)step->totals.labels, "step_seconds", step->seconds,
                         "tokens_per_second", (double)step->totals.tokens / step->seconds,
                         "memory_bytes", (json_int_t)trainer->engine.most_bytes));
+    json_object_set_new(line, "computed_tokens", json_integer(step->totals.computed_tokens));
     Objective objective = trainer->training.objective;
     objective_describe(objective, step->totals.sums, (double)step->totals.terms, "", line);
     if (!isnan(trainer->eval_loss))

@@ -24,10 +24,12 @@ static void create_feeds(Trainer *trainer) {
     if (settings_take_pairs(settings))
         feed_create(&trainer->reference.feed, trainer->splits.train, rehearsal_order(settings),
                     batch, false);
-    trainer->training.most_batches = settings->gradient_accumulation_steps;
+    feed_expect(&trainer->training, settings->gradient_accumulation_steps);
+    feed_expect(&trainer->reference.feed, settings->gradient_accumulation_steps);
     trainer->training.balance_weight = settings->router_aux_loss_coef;
-    feed_create(&trainer->held_out, trainer->splits.held_out, (OrderOptions){0},
+    feed_create(&trainer->held_out, trainer->splits.held_out, rehearsal_held_out_order(settings),
                 settings->per_device_eval_batch_size, false);
+    feed_expect(&trainer->held_out, EVALUATION_BATCHES);
     trainer->schedule = schedule_create(settings, order_rows(trainer->training.order),
                                         trainer->mesh->grid.data.size);
 }
@@ -46,8 +48,7 @@ static bool open_inputs(void *context, Error *error) {
     if (!objective_open(&trainer->teacher, settings, source, trainer->mesh->grid.layout, false,
                         error))
         return false;
-    if (!settings_given(settings, "router_aux_loss_coef"))
-        settings->router_aux_loss_coef = source->config.experts.balance_weight;
+    objective_complete(settings, source);
     ModelLimits limits = {source->config.vocabulary, source->config.position_limit};
     uint64_t model = 0;
     uint64_t teacher = 0;

@@ -119,7 +119,7 @@ static void expect_each_sample_once(Order *order, const Dataset *dataset, int64_
     bool *seen = alloc_zeroed(dataset->count, sizeof *seen);
     int64_t count = 0;
     Batch batch;
-    batch_create(&batch, order_worst_batch(order, ROWS)); // filling it checks the bounds
+    batch_create(&batch, order_worst_batch(order, ROWS, 1)); // filling it checks the bounds
     for (int64_t first = 0; first < order_rows(order); first += ROWS) {
         order_fill(order, (RowRange){epoch, first, size_min(ROWS, order_rows(order) - first)},
                    &batch);

@@ -38,9 +38,9 @@ TEST(a_search_goes_on_from_its_log_and_writes_the_best_run_file) {
 }
 
 TEST(a_failure_counts_against_its_neighbours) {
-    Candidate candidates[] = {{{{8, 1, 1, 1, 1}, 4}, 1, true, 0},
-                              {{{8, 1, 1, 1, 1}, 8}, 1.01},
-                              {{{1, 4, 2, 1, 1}, 1, .recomputes = true}, 1.2}};
+    Candidate candidates[] = {{{{8, 1, 1, 1, 1}, .micro_batch = 4}, 1, true, 0},
+                              {{{8, 1, 1, 1, 1}, .micro_batch = 8}, 1.01},
+                              {{{1, 4, 2, 1, 1}, .recomputes = true, .micro_batch = 1}, 1.2}};
     assert_int_equal(belief_choose(candidates, 3), 2);
     candidates[0].measured = 1;
     assert_int_equal(belief_choose(candidates, 3), 1);

@@ -15,7 +15,7 @@ enum { SHORTEST_TRIGGER = 4, MOST_TRIGGERS = 1 << 14 };
     "paused cancelled peer_lost traceback harmless_traceback exception"
 #define KINDS "fault ending echo warning"
 #define KEY(type, key, field, kind_name)                                                           \
-    .name = key, .offset = offsetof(type, field), .kind = SETTING_##kind_name
+    .name = (key), .offset = offsetof(type, field), .kind = SETTING_##kind_name
 #define RULE(field, kind_name) KEY(Rule, #field, field, kind_name)
 
 static const Setting cause_keys[] = {{KEY(Cause, "summary", summary, STRING)},

@@ -104,9 +104,10 @@ static void append_shares(Text *page, const RunView *view) {
     Text legend = {0};
     double start = 0;
     text_append_string(page, "<div class=bar>");
-    for (int i = 0; i < COUNT_OF(names); start += seconds[i++] / view->running)
+    for (int i = 0; i < COUNT_OF(names); i++)
         if (seconds[i] > 0) {
             append_block(page, colours[i], start, seconds[i] / view->running);
+            start += seconds[i] / view->running;
             text_printf(&legend, "<span><i class=c%d></i>%s %s</span>", colours[i], names[i],
                         label_percent(seconds[i] / view->running).text);
         }

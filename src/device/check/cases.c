@@ -199,26 +199,45 @@ static void make_rotate(Case *test) {
 }
 
 typedef struct {
-    Tensor starts, positions;
+    Tensor starts, families, positions;
     int64_t tokens, longest;
 } Samples;
 
-// A single one is often one token, as in generation.
+// A single one is often one token, as in generation. Of several, some may share a prefix.
 static Samples draw_samples(Case *test, bool single) {
-    int64_t count = single ? 1 : pick(test, 1, 4);
+    enum { MOST = 6 };
+    bool shares = !single && flip(test);
+    int64_t count = single ? 1 : shares ? pick(test, 3, MOST) : pick(test, 1, 4);
+    int32_t heads[MOST];
+    int32_t first_positions[MOST];
+    for (int32_t i = 0; i < count; i++)
+        heads[i] = shares && i > 0 && pick(test, 0, 2) > 0 ? heads[i - 1] : i;
     Samples samples = {indices(test, count + 1, 1)};
     int32_t *starts = last(test)->indices;
+    int64_t long_one = shares ? pick(test, 0, count - 1) : count / 2;
     for (int64_t i = 0; i < count; i++) {
-        int64_t length = single && flip(test) ? 1
-                         : i == count / 2     ? size(test, 330)
-                                              : pick(test, 1, 50);
+        int64_t length = single && flip(test)   ? 1
+                         : i == long_one        ? size(test, 330)
+                         : shares && flip(test) ? pick(test, 1, 3)
+                                                : pick(test, 1, 50);
+        if (i + 1 < count && heads[i + 1] == i)
+            length += SHORTEST_PREFIX - 1;
+        first_positions[i] = heads[i] < i ? starts[heads[i] + 1] - starts[heads[i]] : 0;
         samples.tokens = starts[i + 1] = starts[i] + (int32_t)length;
-        samples.longest = size_max(samples.longest, length);
+        samples.longest = size_max(samples.longest, first_positions[i] + length);
+    }
+    if (shares) {
+        samples.families = tensor_view(indices(test, 2 * count, 1), 0, count, 2);
+        for (int32_t i = (int32_t)count - 1, end = i + 1; i >= 0;
+             end = heads[i] == i ? i : end, i--) {
+            last(test)->indices[2 * i] = heads[i];
+            last(test)->indices[2 * i + 1] = end;
+        }
     }
     samples.positions = indices(test, samples.tokens, 1);
     for (int64_t i = 0; i < count; i++)
         for (int32_t token = starts[i]; token < starts[i + 1]; token++)
-            last(test)->indices[token] = token - starts[i];
+            last(test)->indices[token] = first_positions[i] + token - starts[i];
     return samples;
 }
 
@@ -237,7 +256,8 @@ static AttentionArgs attention_operands(Case *test, int64_t past) {
                           .head_size = head_size,
                           samples.longest,
                           past,
-                          fminf(0.4F, 3.2F / sqrtf((float)head_size))};
+                          fminf(0.4F, 3.2F / sqrtf((float)head_size)),
+                          samples.families};
     args.q = strided(test, type, samples.tokens, heads * head_size);
     args.k = strided(test, type, past + samples.tokens, kv_heads * head_size);
     args.v = like(test, args.k);
@@ -322,9 +342,10 @@ static void make_convolve(Case *test) {
     for (int64_t i = 0; i < samples.tokens; i++)
         last(test)->indices[i] += earlier > 0 ? 2 : 0;
     Tensor x = strided(test, any_type(test), earlier + samples.tokens, size(test, 400));
-    add(test, (Op){OP_CONVOLVE, .convolve = {strided(test, any_type(test), samples.tokens, x.cols),
-                                             x, dense(test, TYPE_F32, x.cols, taps),
-                                             samples.positions, transposed}});
+    add(test,
+        (Op){OP_CONVOLVE, .convolve = {strided(test, any_type(test), samples.tokens, x.cols), x,
+                                       dense(test, TYPE_F32, x.cols, taps), samples.positions,
+                                       transposed, samples.starts, samples.families}});
 }
 
 static void make_convolve_taps(Case *test) {
@@ -332,7 +353,8 @@ static void make_convolve_taps(Case *test) {
     Tensor x = strided(test, TYPE_BF16, samples.tokens, size(test, 400));
     add(test,
         (Op){OP_CONVOLVE_TAPS, .convolve_taps = {dense(test, TYPE_F32, x.cols, pick(test, 1, 5)), x,
-                                                 like_any(test, x), samples.positions}});
+                                                 like_any(test, x), samples.positions,
+                                                 samples.starts, samples.families}});
 }
 
 static void make_delta_gates(Case *test) {
@@ -363,8 +385,10 @@ static DeltaRuleArgs delta_rule_operands(Case *test, bool remembers) {
     int64_t key_heads = pick(test, 1, 2);
     int64_t heads = key_heads * pick(test, 1, 2);
     float bound = 1.3F / sqrtf((float)keys);
-    DeltaRuleArgs args = {
-        .sample_starts = samples.starts, .key_size = keys, .longest = samples.longest};
+    DeltaRuleArgs args = {.sample_starts = samples.starts,
+                          .key_size = keys,
+                          .longest = samples.longest,
+                          samples.families};
     args.q = strided(test, type, samples.tokens, key_heads * keys);
     args.k = within(test, like(test, args.q), -bound, bound);
     args.v = strided(test, type, samples.tokens, heads * values);

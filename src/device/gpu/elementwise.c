@@ -99,7 +99,7 @@ static void dequantise(Job *job, const Op *op) {
 static void convolve(Job *job, const Op *op) {
     const ConvolveArgs *args = &op->convolve;
     OVER(args->out, "convolve", T(args->out), T(args->x), T(args->taps), T(args->positions),
-         I(args->transposed));
+         T(args->sample_starts), T(args->families), I(args->transposed));
 }
 
 static void convolve_taps(Job *job, const Op *op) {
@@ -108,7 +108,7 @@ static void convolve_taps(Job *job, const Op *op) {
     Groups groups = gpu_groups_for_quads(tensor_cols(sums, 0, args->x.cols));
     groups.y = args->d_taps.cols;
     LAUNCH(job, program_plain(FILE_ELEMENTWISE), "convolve_taps", groups, T(sums), T(args->x),
-           T(args->d_out), T(args->positions));
+           T(args->d_out), T(args->positions), T(args->sample_starts), T(args->families));
     gpu_sum_rows(job, as_row(args->d_taps), sums);
 }
 

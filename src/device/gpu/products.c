@@ -50,8 +50,9 @@ static void launch_attention(Job *job, const AttentionBackwardArgs *args, Tensor
     Groups groups = {size_divide_up(out.rows, program.threads / info->width * TILE),
                      out.cols / forward->head_size, 1};
     LAUNCH(job, program, "attention", groups, T(forward->q), T(forward->k), T(forward->v),
-           T(args->d_out), T(forward->log_sums), T(expected), T(forward->sample_starts), T(out),
-           T(args->d_v), I(forward->head_size), I(forward->past), F(forward->scale));
+           T(args->d_out), T(forward->log_sums), T(expected), T(forward->sample_starts),
+           T(forward->families), T(out), T(args->d_v), I(forward->head_size), I(forward->past),
+           F(forward->scale));
 }
 
 static void attention(Job *job, const Op *op) {
@@ -78,7 +79,14 @@ typedef struct {
     int64_t heads, key_heads, values, slots;
     Groups in_turn; // for the kernels that walk a sample's chunks
     Tensor squares;
+    Tensor shared; // the state that each prefix ends in
 } DeltaPlan;
+
+static Tensor take_states(Job *job, const DeltaPlan *plan, const DeltaRuleArgs *args) {
+    return job_take(job, TYPE_F32,
+                    size_divide_up(args->v.rows, DELTA_CHUNK) * plan->heads * args->key_size,
+                    plan->values);
+}
 
 static DeltaPlan solve_chunks(Job *job, const DeltaRuleArgs *args) {
     int64_t heads = args->gates.cols / 2;
@@ -88,6 +96,8 @@ static DeltaPlan solve_chunks(Job *job, const DeltaRuleArgs *args) {
     plan.in_turn =
         (Groups){args->sample_starts.rows - 1, heads, size_divide_up(plan.values, DELTA_CHUNK)};
     plan.squares = job_take(job, TYPE_F32, args->v.rows, heads * DELTA_SQUARE_COLS);
+    if (tensor_exists(args->families))
+        plan.shared = take_states(job, &plan, args);
     LAUNCH(job, plan.program, "delta_squares", ((Groups){plan.slots, heads, 1}), T(args->q),
            T(args->k), T(args->v), T(args->gates), T(args->sample_starts), T(plan.squares),
            I(args->key_size));
@@ -102,8 +112,9 @@ typedef struct {
 static void walk_forward(Job *job, const DeltaPlan *plan, const DeltaRuleArgs *args,
                          DeltaTrace trace) {
     LAUNCH(job, plan->program, "delta_forward", plan->in_turn, T(args->q), T(args->k), T(args->v),
-           T(args->gates), T(args->sample_starts), T(plan->squares), T(args->out), T(args->memory),
-           T(trace.states), T(trace.missed), T(trace.changes), I(args->key_size));
+           T(args->gates), T(args->sample_starts), T(args->families), T(plan->shared),
+           T(plan->squares), T(args->out), T(args->memory), T(trace.states), T(trace.missed),
+           T(trace.changes), I(args->key_size));
 }
 
 static void delta_rule(Job *job, const Op *op) {
@@ -117,22 +128,23 @@ static void delta_rule_backward(Job *job, const Op *op) {
     forward.out = (Tensor){0};
     DeltaPlan plan = solve_chunks(job, &forward);
     int64_t tokens = forward.v.rows;
-    int64_t state_rows = size_divide_up(tokens, DELTA_CHUNK) * plan.heads * forward.key_size;
-    DeltaTrace trace = {job_take(job, TYPE_F32, state_rows, plan.values)};
+    DeltaTrace trace = {take_states(job, &plan, &forward)};
     trace.missed = job_take(job, TYPE_F32, tokens, forward.v.cols);
     trace.changes = job_take(job, TYPE_F32, tokens, forward.v.cols);
-    Tensor d_states = job_take(job, TYPE_F32, state_rows, plan.values);
+    Tensor d_states = take_states(job, &plan, &forward);
+    Tensor d_shared = tensor_exists(plan.shared) ? take_states(job, &plan, &forward) : (Tensor){0};
     Tensor d_work = job_take(job, TYPE_F32, tokens, forward.v.cols);
     walk_forward(job, &plan, &forward, trace);
     LAUNCH(job, plan.program, "delta_backward", plan.in_turn, T(forward.q), T(forward.k),
-           T(args->d_out), T(forward.gates), T(forward.sample_starts), T(plan.squares),
-           T(args->d_v), T(d_states), T(d_work), I(forward.key_size));
+           T(args->d_out), T(forward.gates), T(forward.sample_starts), T(forward.families),
+           T(d_shared), T(plan.squares), T(args->d_v), T(d_states), T(d_work), I(forward.key_size));
     for (int64_t member = 0; member < plan.heads / plan.key_heads; member++)
         LAUNCH(job, plan.program, "delta_keys_backward", ((Groups){plan.slots, plan.key_heads, 1}),
                T(forward.q), T(forward.k), T(args->d_out), T(forward.gates),
-               T(forward.sample_starts), T(plan.squares), T(trace.states), T(d_states),
-               T(trace.missed), T(trace.changes), T(d_work), T(args->d_q), T(args->d_k),
-               T(args->d_gates), I(forward.key_size), I(member));
+               T(forward.sample_starts), T(forward.families), T(plan.shared), T(d_shared),
+               T(plan.squares), T(trace.states), T(d_states), T(trace.missed), T(trace.changes),
+               T(d_work), T(args->d_q), T(args->d_k), T(args->d_gates), I(forward.key_size),
+               I(member));
 }
 
 void gpu_add_products(GpuOperation **operations) {

@@ -1,19 +1,28 @@
 // Reference attention, a query at a time.
 #include "device/reference/kernels.h"
+#include "device/reference/segments.h"
 
 #include <math.h>
 
-// One head of one token, which sees the rows of k and v from first_key up to end_key.
+// One head of one token, which sees the rows of k and v from first_key up to end_key, but for those
+// between its prefix and its segment.
 typedef struct {
     int64_t token, head, first_key, end_key;
     int64_t col, key_col; // where its channels start in q, and in k and v
+    Segment segment;
 } Query;
+
+static int64_t next_key(Query query, int64_t key) {
+    return key + 1 == query.segment.prefix_end ? query.segment.first : key + 1;
+}
 
 static Query query_at(const AttentionArgs *args, int64_t sample, int64_t token, int64_t head) {
     int64_t group = args->q.cols / args->k.cols;
+    Segment segment = segment_at(args->sample_starts, args->families, sample);
     return (Query){.token = token,
+                   .segment = segment,
                    .head = head,
-                   .first_key = host_index(args->sample_starts, sample),
+                   .first_key = segment.prefix_first,
                    .end_key = args->past + token + 1,
                    .col = head * args->head_size,
                    .key_col = head / group * args->head_size};
@@ -30,14 +39,14 @@ static double dot(const AttentionArgs *args, Query query, Tensor x, Tensor keyed
 // Sets weights[key] for the keys seen, and returns the logarithm of the denominator.
 static double softmax(const AttentionArgs *args, Query query, double *weights) {
     double largest = -INFINITY;
-    for (int64_t key = query.first_key; key < query.end_key; key++) {
+    for (int64_t key = query.first_key; key < query.end_key; key = next_key(query, key)) {
         weights[key] = args->scale * dot(args, query, args->q, args->k, key);
         largest = fmax(largest, weights[key]);
     }
     double sum = 0;
-    for (int64_t key = query.first_key; key < query.end_key; key++)
+    for (int64_t key = query.first_key; key < query.end_key; key = next_key(query, key))
         sum += exp(weights[key] - largest);
-    for (int64_t key = query.first_key; key < query.end_key; key++)
+    for (int64_t key = query.first_key; key < query.end_key; key = next_key(query, key))
         weights[key] = exp(weights[key] - largest) / sum;
     return largest + log(sum);
 }
@@ -47,7 +56,7 @@ static void mix(const AttentionArgs *args, Query query, Tensor out, const double
                 Tensor keyed) {
     for (int64_t j = 0; j < args->head_size; j++) {
         double sum = 0;
-        for (int64_t key = query.first_key; key < query.end_key; key++)
+        for (int64_t key = query.first_key; key < query.end_key; key = next_key(query, key))
             sum += weights[key] * host_get(keyed, key, query.key_col + j);
         host_set(out, query.token, query.col + j, sum);
     }
@@ -87,9 +96,9 @@ static void query_backward(const AttentionBackwardArgs *args, Query query, Sums 
     const AttentionArgs *inputs = &args->forward;
     softmax(inputs, query, sums.weights);
     double expected = 0;
-    for (int64_t key = query.first_key; key < query.end_key; key++)
+    for (int64_t key = query.first_key; key < query.end_key; key = next_key(query, key))
         expected += sums.weights[key] * dot(inputs, query, args->d_out, inputs->v, key);
-    for (int64_t key = query.first_key; key < query.end_key; key++) {
+    for (int64_t key = query.first_key; key < query.end_key; key = next_key(query, key)) {
         double d_weight = dot(inputs, query, args->d_out, inputs->v, key);
         sums.d_scores[key] = inputs->scale * sums.weights[key] * (d_weight - expected);
         for (int64_t j = 0; j < inputs->head_size; j++) {

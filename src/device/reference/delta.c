@@ -1,24 +1,47 @@
 // Reference kernels of the gated delta net: its convolution, its gates, and the rule token by
 // token.
 #include "device/reference/kernels.h"
+#include "device/reference/segments.h"
 
 #include <math.h>
+
+// The row of a token that is `distance` before `later` in its sample, if it has one.
+static bool find_earlier(Tensor positions, Tensor starts, Tensor families, int64_t later,
+                         int64_t distance, int64_t *row) {
+    *row =
+        segment_earlier(segment_around(starts, families, later, positions.rows), later, distance);
+    return distance <= host_index(positions, later);
+}
+
+static double convolve_one(const ConvolveArgs *args, int64_t row, int64_t col, int64_t distance) {
+    int64_t rows = args->out.rows;
+    int64_t earlier = 0;
+    if (!args->transposed)
+        return find_earlier(args->positions, args->sample_starts, args->families, row, distance,
+                            &earlier)
+                   ? host_get(args->x, args->x.rows - rows + earlier, col)
+                   : 0;
+    Segment segment = segment_around(args->sample_starts, args->families, row, rows);
+    double sum = 0;
+    for (int64_t later = row + distance;
+         later < (row + distance < segment.end ? row + distance + 1 : segment.heirs_end); later++)
+        if (find_earlier(args->positions, args->sample_starts, args->families, later, distance,
+                         &earlier) &&
+            earlier == row)
+            sum += host_get(args->x, later, col);
+    return sum;
+}
 
 static void convolve(const KernelContext *context, const Op *op) {
     (void)context;
     const ConvolveArgs *args = &op->convolve;
-    int64_t rows = args->out.rows;
     int64_t last = args->taps.cols - 1;
-    for (int64_t row = 0; row < rows; row++)
+    for (int64_t row = 0; row < args->out.rows; row++)
         for (int64_t col = 0; col < args->out.cols; col++) {
             double sum = 0;
-            for (int64_t distance = 0; distance <= last; distance++) {
-                int64_t later = args->transposed ? row + distance : row;
-                int64_t source = args->transposed ? later : args->x.rows - rows + row - distance;
-                if (later < rows && distance <= host_index(args->positions, later))
-                    sum +=
-                        host_get(args->taps, col, last - distance) * host_get(args->x, source, col);
-            }
+            for (int64_t distance = 0; distance <= last; distance++)
+                sum += host_get(args->taps, col, last - distance) *
+                       convolve_one(args, row, col, distance);
             host_set(args->out, row, col, sum);
         }
 }
@@ -30,9 +53,10 @@ static void convolve_taps(const KernelContext *context, const Op *op) {
     for (int64_t col = 0; col < args->x.cols; col++)
         for (int64_t distance = 0; distance <= last; distance++) {
             double sum = host_get(args->d_taps, col, last - distance);
-            for (int64_t row = 0; row < args->x.rows; row++)
-                if (distance <= host_index(args->positions, row))
-                    sum += host_get(args->d_out, row, col) * host_get(args->x, row - distance, col);
+            for (int64_t row = 0, earlier; row < args->x.rows; row++)
+                if (find_earlier(args->positions, args->sample_starts, args->families, row,
+                                 distance, &earlier))
+                    sum += host_get(args->d_out, row, col) * host_get(args->x, earlier, col);
             host_set(args->d_taps, col, last - distance, sum);
         }
 }
@@ -129,13 +153,15 @@ static int64_t rule_workspace(const void *state, const Op *op) {
     return head.keys * head.values * (int64_t)sizeof(double);
 }
 
-static void run_sample(const Head *head, double *state, int64_t first, int64_t end) {
+static void run_sample(const Head *head, double *state, Segment segment) {
     const DeltaRuleArgs *args = head->args;
     int64_t size = head->keys * head->values;
     for (int64_t i = 0; i < size; i++)
         state[i] =
             tensor_exists(args->memory) ? host_get(args->memory, head->index * head->keys, i) : 0;
-    for (int64_t token = first; token < end; token++) {
+    for (int64_t token = segment.prefix_first; token < segment.prefix_end; token++)
+        advance(head, state, state, token);
+    for (int64_t token = segment.first; token < segment.end; token++) {
         advance(head, state, state, token);
         for (int64_t j = 0; j < head->values; j++) {
             double sum = 0;
@@ -154,16 +180,17 @@ static void rule(const KernelContext *context, const Op *op) {
         for (int64_t index = 0; index < args->gates.cols / 2; index++) {
             Head head = head_of(args, index);
             run_sample(&head, host_at(context->workspace, 0, 0),
-                       host_index(args->sample_starts, sample),
-                       host_index(args->sample_starts, sample + 1));
+                       segment_at(args->sample_starts, args->families, sample));
         }
 }
 
-// Every state of a sample, the state's gradient, and the sums of d_q and d_k over a key's heads.
+// Every state of a sample; the state's gradient, and its sum where a prefix ends; and the sums of
+// d_q and d_k over a key's heads.
 static int64_t rule_backward_workspace(const void *state, const Op *op) {
     (void)state;
     Head head = head_of(&op->delta_rule_backward.forward, 0);
-    return (head.args->longest + 2) * head.keys * (head.values + 2) * (int64_t)sizeof(double);
+    return ((head.args->longest + 3) * head.values + 2 * head.args->q.rows) * head.keys *
+           (int64_t)sizeof(double);
 }
 
 // `before` is followed by the state after the token. `sums` is [d_q | d_k] for the token.
@@ -201,35 +228,52 @@ static void token_backward(const DeltaRuleBackwardArgs *args, const Head *head,
     host_set(args->d_gates, token, head->heads + head->index, d_strength);
 }
 
-static void sample_backward(const DeltaRuleBackwardArgs *args, double *states, int64_t first,
-                            int64_t count) {
-    for (int64_t index = 0; index < args->d_gates.cols / 2; index++) {
-        Head head = head_of(&args->forward, index);
-        int64_t size = head.keys * head.values;
-        double *d_state = memset(states + (count + 1) * size, 0, size * sizeof(double));
-        double *sums = d_state + size;
-        if (index == 0 || head_of(&args->forward, index - 1).key_col != head.key_col)
-            memset(sums, 0, count * 2 * head.keys * sizeof(double));
-        memset(states, 0, size * sizeof(double));
-        for (int64_t t = 0; t < count; t++)
-            advance(&head, states + t * size, states + (t + 1) * size, first + t);
-        for (int64_t t = count - 1; t >= 0; t--) {
-            double *own = sums + t * 2 * head.keys;
-            token_backward(args, &head, states + t * size, d_state, own, first + t);
-            for (int64_t i = 0; i < head.keys; i++) {
-                host_set(args->d_q, first + t, head.key_col + i, own[i]);
-                host_set(args->d_k, first + t, head.key_col + i, own[head.keys + i]);
-            }
+typedef struct {
+    double *d_state, *d_shared, *sums, *states;
+} Room;
+
+// d_state is the gradient of the state after the segment, and then of the one before it.
+static void segment_backward(const DeltaRuleBackwardArgs *args, const Head *head, Room room,
+                             Segment segment) {
+    int64_t size = head->keys * head->values;
+    memset(room.states, 0, size * sizeof(double));
+    for (int64_t token = segment.prefix_first; token < segment.prefix_end; token++)
+        advance(head, room.states, room.states, token);
+    for (int64_t t = 0; t < segment.end - segment.first; t++)
+        advance(head, room.states + t * size, room.states + (t + 1) * size, segment.first + t);
+    for (int64_t token = segment.end - 1; token >= segment.first; token--) {
+        double *own = room.sums + token * 2 * head->keys;
+        token_backward(args, head, room.states + (token - segment.first) * size, room.d_state, own,
+                       token);
+        for (int64_t i = 0; i < head->keys; i++) {
+            host_set(args->d_q, token, head->key_col + i, own[i]);
+            host_set(args->d_k, token, head->key_col + i, own[head->keys + i]);
         }
     }
 }
 
 static void rule_backward(const KernelContext *context, const Op *op) {
-    Tensor starts = op->delta_rule_backward.forward.sample_starts;
-    for (int64_t sample = 0; sample + 1 < starts.rows; sample++)
-        sample_backward(&op->delta_rule_backward, host_at(context->workspace, 0, 0),
-                        host_index(starts, sample),
-                        host_index(starts, sample + 1) - host_index(starts, sample));
+    const DeltaRuleBackwardArgs *args = &op->delta_rule_backward;
+    const DeltaRuleArgs *forward = &args->forward;
+    for (int64_t index = 0; forward->q.rows > 0 && index < args->d_gates.cols / 2; index++) {
+        Head head = head_of(forward, index);
+        int64_t size = head.keys * head.values;
+        int64_t sums = 2 * forward->q.rows * head.keys;
+        double *memory = host_at(context->workspace, 0, 0);
+        Room room = {memory, memory + size, memory + 2 * size, memory + 2 * size + sums};
+        if (index == 0 || head_of(forward, index - 1).key_col != head.key_col)
+            memset(room.sums, 0, sums * sizeof(double));
+        memset(room.d_shared, 0, size * sizeof(double));
+        for (int64_t sample = forward->sample_starts.rows - 2; sample >= 0; sample--) {
+            Segment segment = segment_at(forward->sample_starts, forward->families, sample);
+            for (int64_t i = 0; i < size; i++)
+                room.d_state[i] = segment_continues(segment) ? 0 : room.d_shared[i];
+            segment_backward(args, &head, room, segment);
+            for (int64_t i = 0; i < size; i++)
+                room.d_shared[i] =
+                    segment_continues(segment) ? room.d_shared[i] + room.d_state[i] : 0;
+        }
+    }
 }
 
 void reference_add_delta(Kernel *kernels) {

@@ -27,7 +27,7 @@ static json_t *deepspeed_text(const TorchJob *job, const Settings *settings) {
         json_object_set_new(zero, "stage3_gather_16bit_weights_on_model_save", json_true());
     json_t *config =
         json_pack("{s:I, s:I, s:I, s:f, s:{s:b}, s:{s:b}, s:o}", "train_batch_size",
-                  (json_int_t)(job->micro_batch * job->accumulation * layout.data),
+                  (json_int_t)job->micro_batch * job->accumulation * layout.data,
                   "train_micro_batch_size_per_gpu", (json_int_t)job->micro_batch,
                   "gradient_accumulation_steps", (json_int_t)job->accumulation, "gradient_clipping",
                   settings->max_grad_norm, "bf16", "enabled",

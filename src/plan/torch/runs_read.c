@@ -108,7 +108,8 @@ static Outline read_model(Row *row) {
     model.width = count(row, "ffn", 4 * model.hidden);
     model.heads = count(row, "heads", size_divide_up(model.hidden, 128));
     model.kv_heads = count(row, "kv_heads", model.heads);
-    model.head_size = count(row, "head_dim", size_divide_up(model.hidden, model.heads));
+    model.head_size =
+        count(row, "head_dim", size_divide_up(model.hidden, size_max(model.heads, 1)));
     model.vocabulary = count(row, "vocab", 1 << 17);
     model.experts = count(row, "experts", 0);
     model.top = model.experts > 0 ? count(row, "top_k", 2) : 0;

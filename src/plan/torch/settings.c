@@ -131,7 +131,7 @@ TorchJob torch_job(Planner *planner, Arrangement arrangement) {
     bool is_flat = job.scores == SCORES_NONE &&
                    (settings->packing || settings_foreign_is(settings, "padding_free", TRUE_WORDS));
     TypicalBatch typical = workload_typical(&planner->workload, arrangement, !is_flat);
-    BatchShape worst = workload_worst(&planner->workload, arrangement.micro_batch).training;
+    BatchShape worst = workload_worst(&planner->workload, arrangement.micro_batch, 1).training;
     job.tokens = typical.tokens;
     job.span = typical.span;
     job.longest = (double)(settings->packing ? planner->workload.cap : worst.longest);

@@ -133,7 +133,7 @@ static char *last_words(const Text *log) {
     return alloc_format("%.*s", (int)size_min((int64_t)strcspn(line, "\n"), 300), line);
 }
 
-static void read_result(const Planner *planner, const ProcessResult *ended, const char *log_path,
+static void read_result(Planner *planner, const ProcessResult *ended, const char *log_path,
                         const char *folder, double elapsed, TrialResult *result) {
     Text log = {0};
     Text metrics = {0};
@@ -160,8 +160,8 @@ static void read_result(const Planner *planner, const ProcessResult *ended, cons
     text_free(&metrics);
 }
 
-bool trial_run(const Planner *planner, const json_t *layout, double planned_seconds,
-               const char *stem, TrialResult *result, Error *error) {
+bool trial_run(Planner *planner, const json_t *layout, double planned_seconds, const char *stem,
+               TrialResult *result, Error *error) {
     const Settings *settings = planner->settings;
     char *run_file = alloc_format("%s.yaml", stem);
     char *log = alloc_format("%s.log", stem);

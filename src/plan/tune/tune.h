@@ -20,5 +20,5 @@ typedef struct {
 } TrialResult;
 
 // Its files get the name `stem` with an ending each. Fails if nothing could be started.
-bool trial_run(const Planner *planner, const json_t *layout, double planned_seconds,
-               const char *stem, TrialResult *result, Error *error);
+bool trial_run(Planner *planner, const json_t *layout, double planned_seconds, const char *stem,
+               TrialResult *result, Error *error);

@@ -143,7 +143,10 @@ static void block_task(const void *data, int64_t task, char *memory) {
         int64_t tokens = block.end - block.first;
         int64_t end_key = heads->args->past + block.end;
         start_rows(&room, heads->group * tokens);
-        for (int64_t key = block.sample_first; key < end_key; key += KEYS)
+        for (int64_t key = block.segment.prefix_first; key < block.segment.prefix_end; key += KEYS)
+            attend_to_keys(heads, &room, kv_head, block, key,
+                           size_min(KEYS, block.segment.prefix_end - key));
+        for (int64_t key = block.segment.first; key < end_key; key += KEYS)
             attend_to_keys(heads, &room, kv_head, block, key, size_min(KEYS, end_key - key));
         for (int64_t row = 0; row < heads->group * tokens; row++)
             finish_row(heads, &room, row, kv_head * heads->group + row / tokens,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/cpu/vector/level.h"
+#include "device/reference/segments.h"
 
 typedef struct {
     const AttentionArgs *args;
@@ -53,41 +54,35 @@ ALWAYS_INLINE void mask_scores(float *scores, int64_t seen, int64_t size) {
         floats_store(scores + col, floats_first(floats_load(scores + col), seen - col, -INFINITY));
 }
 
-// A block of a sample, in tokens of the batch.
+// A block of a segment, in tokens of the batch.
 typedef struct {
     int64_t first, end;
-    int64_t sample_first, sample_end;
+    Segment segment;
 } Block;
 
 // Window w of the batch, its `block_size` tokens from w * block_size on, owns the blocks that start
-// in it: at most one a sample. So work is shared out without a list, and short samples go together.
+// in it: at most one a segment. So work is shared out without a list, and short samples go
+// together.
 typedef struct {
-    Tensor starts;
-    int64_t block_size, first, sample;
+    const AttentionArgs *args;
+    int64_t block_size, first, segment;
 } Window;
 
 static inline Window window_open(const AttentionArgs *args, int64_t block_size, int64_t index) {
-    Window window = {args->sample_starts, block_size, index * block_size, 0};
-    for (int64_t end = tensor_count(window.starts) - 1; end - window.sample > 1;) {
-        int64_t middle = (window.sample + end) / 2;
-        if (host_index(window.starts, middle) <= window.first)
-            window.sample = middle;
-        else
-            end = middle;
-    }
-    return window;
+    return (Window){args, block_size, index * block_size,
+                    segment_index_of(args->sample_starts, index * block_size)};
 }
 
 static inline bool window_next(Window *window, Block *block) {
-    while (window->sample + 1 < tensor_count(window->starts)) {
-        int64_t start = host_index(window->starts, window->sample++);
-        int64_t end = host_index(window->starts, window->sample);
-        if (start >= window->first + window->block_size)
+    const AttentionArgs *args = window->args;
+    while (window->segment + 1 < tensor_count(args->sample_starts)) {
+        Segment segment = segment_at(args->sample_starts, args->families, window->segment++);
+        if (segment.first >= window->first + window->block_size)
             return false;
-        int64_t first =
-            start + size_round_up(size_max(window->first - start, 0), window->block_size);
-        *block = (Block){first, size_min(first + window->block_size, end), start, end};
-        if (first < end)
+        int64_t first = segment.first + size_round_up(size_max(window->first - segment.first, 0),
+                                                      window->block_size);
+        *block = (Block){first, size_min(first + window->block_size, segment.end), segment};
+        if (first < segment.end)
             return true;
     }
     return false;

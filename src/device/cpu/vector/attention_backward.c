@@ -2,7 +2,8 @@
 //
 // A pair of a block of keys and a block of queries adds to the gradients of both. Round r does the
 // pairs whose queries lie r blocks after their keys. No two of those share a block, so they run in
-// parallel without atomics, and every sum has one order whatever the threads.
+// parallel without atomics, and every sum has one order whatever the threads. Further rounds
+// pair the keys of each shared prefix with the queries of all its heirs, in rotation.
 #include "device/cpu/vector/attention.h"
 
 enum { BLOCK = 128, STRIP = 64 }; // tokens; a strip's weights exist at once
@@ -10,7 +11,7 @@ enum { BLOCK = 128, STRIP = 64 }; // tokens; a strip's weights exist at once
 typedef struct {
     Heads heads;
     const AttentionBackwardArgs *args;
-    int64_t round;
+    int64_t round, own_rounds;
     // The f32 sums, a head after another. Those of k and v hold each block transposed.
     Matrix d_q, d_k, d_v; // [heads * tokens, head size]
     float *expected;      // [heads, tokens]: d_out . out, the weights' mean gradient
@@ -67,10 +68,14 @@ typedef struct {
     Matrix d_k, d_v; // [head size, count]
 } Keys;
 
+static Matrix key_sums(const Job *job, Matrix sums, int64_t kv_head, Block block) {
+    return matrix_dense(matrix_floats(sums, kv_head * job->heads.args->q.rows + block.first),
+                        TYPE_F32, job->heads.size, block.end - block.first);
+}
+
 static Keys prepare_keys(const Job *job, const Room *room, int64_t kv_head, Block block) {
     const Heads *heads = &job->heads;
     int64_t count = block.end - block.first;
-    int64_t row = kv_head * heads->args->q.rows + block.first;
     Matrix k = head_part(heads, heads->args->k, kv_head, block.first, count);
     Matrix v = head_part(heads, heads->args->v, kv_head, block.first, count);
     Keys keys = {
@@ -79,8 +84,8 @@ static Keys prepare_keys(const Job *job, const Room *room, int64_t kv_head, Bloc
         .keys = heads->tiles->right(k, false, heads->type, room->keys),
         .keys_transposed = heads->tiles->right(k, true, heads->type, room->keys_transposed),
         .values_transposed = heads->tiles->right(v, true, heads->type, room->values_transposed),
-        .d_k = matrix_dense(matrix_floats(job->d_k, row), TYPE_F32, heads->size, count),
-        .d_v = matrix_dense(matrix_floats(job->d_v, row), TYPE_F32, heads->size, count)};
+        .d_k = key_sums(job, job->d_k, kv_head, block),
+        .d_v = key_sums(job, job->d_v, kv_head, block)};
     if (job->round == 0) {
         memset(keys.d_k.data, 0, count * job->d_k.pitch);
         memset(keys.d_v.data, 0, count * job->d_v.pitch);
@@ -148,35 +153,71 @@ static void strip_backward(const Job *job, const Room *room, const Keys *keys, i
                    cols, scale, job->round > 0);
 }
 
-static void store_transposed(const Heads *heads, const Room *room, Matrix to, Matrix sums) {
-    TileOperand flipped = heads->tiles->left(sums, true, TYPE_F32, room->left);
-    Matrix from = {(char *)flipped.data, TYPE_F32, to.rows, to.cols, flipped.pitch};
-    heads->tiles->finish(&to, &from, 1, NULL, false);
+static void store_keys(const Job *job, const Room *room, int64_t kv_head, Block block) {
+    const Heads *heads = &job->heads;
+    for (int i = 0; i < 2; i++) {
+        Matrix to = head_part(heads, i ? job->args->d_v : job->args->d_k, kv_head, block.first,
+                              block.end - block.first);
+        TileOperand flipped = heads->tiles->left(
+            key_sums(job, i ? job->d_v : job->d_k, kv_head, block), true, TYPE_F32, room->left);
+        Matrix from = {(char *)flipped.data, TYPE_F32, to.rows, to.cols, flipped.pitch};
+        heads->tiles->finish(&to, &from, 1, NULL, false);
+    }
 }
 
-static void pair_backward(const Job *job, const Room *room, int64_t kv_head, Block block) {
-    const Heads *heads = &job->heads;
-    const AttentionBackwardArgs *args = job->args;
-    int64_t first = block.first + job->round * BLOCK;
-    int64_t end = size_min(first + BLOCK, block.sample_end);
-    if (first >= end)
-        return;
+static void store_queries(const Job *job, int64_t head, int64_t first, int64_t end) {
+    Matrix d_q = head_part(&job->heads, job->args->d_q, head, first, end - first);
+    Matrix sums = matrix_rows(job->d_q, head * job->args->d_q.rows + first, end - first);
+    job->heads.tiles->finish(&d_q, &sums, 1, NULL, false);
+}
+
+// With `completes`, the queries have then met all their keys.
+static void pair_backward(const Job *job, const Room *room, int64_t kv_head, Block block,
+                          int64_t first, int64_t end, bool completes) {
+    int64_t group = job->heads.group;
     Keys keys = prepare_keys(job, room, kv_head, block);
-    for (int64_t head = kv_head * heads->group; head < (kv_head + 1) * heads->group; head++) {
+    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
         for (int64_t token = first; token < end; token += STRIP)
             strip_backward(job, room, &keys, head, token, size_min(STRIP, end - token));
-        if (block.first == block.sample_first) { // these queries have now met all their keys
-            Matrix d_q = head_part(heads, args->d_q, head, first, end - first);
-            Matrix sums = matrix_rows(job->d_q, head * args->d_q.rows + first, end - first);
-            heads->tiles->finish(&d_q, &sums, 1, NULL, false);
-        }
+        if (completes)
+            store_queries(job, head, first, end);
     }
-    if (end == block.sample_end) { // and these keys all their queries
-        store_transposed(heads, room, head_part(heads, args->d_k, kv_head, keys.first, keys.count),
-                         keys.d_k);
-        store_transposed(heads, room, head_part(heads, args->d_v, kv_head, keys.first, keys.count),
-                         keys.d_v);
-    }
+}
+
+static void meet_own_queries(const Job *job, const Room *room, int64_t kv_head, Block block) {
+    Segment segment = block.segment;
+    int64_t first = block.first + job->round * BLOCK;
+    int64_t end = size_min(first + BLOCK, segment.end);
+    if (first >= end)
+        return;
+    pair_backward(job, room, kv_head, block, first, end,
+                  block.first == segment.first && !segment_continues(segment));
+    if (end == segment.heirs_end)
+        store_keys(job, room, kv_head, block);
+}
+
+static int64_t rounds_with_heirs(Segment segment) {
+    return segment.heirs_end == segment.end
+               ? 0
+               : size_divide_up(
+                     size_max(segment.end - segment.first, segment.heirs_end - segment.end), BLOCK);
+}
+
+// The prefix's block j meets the heirs' block j + round, modulo the rounds. So the heirs' block i
+// has its last turn in the last round, or else with the prefix's first block.
+static void meet_heirs(const Job *job, const Room *room, int64_t kv_head, Block block) {
+    Segment segment = block.segment;
+    int64_t round = job->round - job->own_rounds;
+    int64_t rounds = rounds_with_heirs(segment);
+    if (round >= rounds)
+        return;
+    int64_t first = segment.end + ((block.first - segment.first) / BLOCK + round) % rounds * BLOCK;
+    int64_t end = size_min(first + BLOCK, segment.heirs_end);
+    if (first < end)
+        pair_backward(job, room, kv_head, block, first, end,
+                      round == rounds - 1 || block.first == segment.first);
+    if (round == rounds - 1)
+        store_keys(job, room, kv_head, block);
 }
 
 static void round_task(const void *data, int64_t task, char *memory) {
@@ -184,14 +225,8 @@ static void round_task(const void *data, int64_t task, char *memory) {
     Room room = carve_room(&job->heads, &(CpuCarver){.room = memory});
     Window window = window_open(job->heads.args, BLOCK, task / job->heads.kv_heads);
     for (Block block; window_next(&window, &block);)
-        pair_backward(job, &room, task % job->heads.kv_heads, block);
-}
-
-static int64_t longest_sample(Tensor starts) {
-    int64_t longest = 0;
-    for (int64_t sample = 0; sample + 1 < tensor_count(starts); sample++)
-        longest = size_max(longest, host_index(starts, sample + 1) - host_index(starts, sample));
-    return longest;
+        (job->round < job->own_rounds ? meet_own_queries
+                                      : meet_heirs)(job, &room, task % job->heads.kv_heads, block);
 }
 
 static void attention_backward(const KernelContext *context, const Op *op) {
@@ -202,9 +237,17 @@ static void attention_backward(const KernelContext *context, const Op *op) {
     Job job = {.heads = heads_of(cpu, forward), .args = &op->attention_backward};
     CpuCarver carver = {.room = host_at(context->workspace, 0, 0)};
     carve_sums(&job, &carver);
-    int64_t longest = longest_sample(forward->sample_starts);
-    for (; job.round * BLOCK < longest; job.round++) {
-        int64_t windows = size_divide_up(forward->q.rows, BLOCK) - job.round;
+    int64_t longest = 0;
+    int64_t shared_rounds = 0;
+    for (int64_t i = 0; i + 1 < tensor_count(forward->sample_starts); i++) {
+        Segment segment = segment_at(forward->sample_starts, forward->families, i);
+        longest = size_max(longest, segment.end - segment.first);
+        shared_rounds = size_max(shared_rounds, rounds_with_heirs(segment));
+    }
+    job.own_rounds = size_divide_up(longest, BLOCK);
+    for (; job.round < job.own_rounds + shared_rounds; job.round++) {
+        int64_t windows =
+            size_divide_up(forward->q.rows, BLOCK) - (job.round < job.own_rounds ? job.round : 0);
         cpu_run(cpu, (CpuTasks){.run = round_task,
                                 .job = &job,
                                 .count = windows * job.heads.kv_heads,

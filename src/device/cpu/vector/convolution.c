@@ -1,5 +1,6 @@
 // The short causal convolution, and its taps' gradient.
 #include "device/cpu/vector/level.h"
+#include "device/reference/segments.h"
 
 enum { TASK_ROWS = 16, STRIP_COLS = 128, USUAL_TAPS = 4 };
 
@@ -41,30 +42,49 @@ ALWAYS_INLINE int64_t convolve_usual_row(NumberType type, Matrix taps, Row out, 
     return col;
 }
 
+// What the backward pass of a prefix's last tokens takes from the first tokens of its heirs.
+static Floats from_heirs(const Job *job, Segment segment, int64_t row, int64_t col) {
+    const ConvolveArgs *args = &job->op->convolve;
+    Floats sum = {0};
+    for (int64_t heir = segment.index + 1; heir < segment.heirs_end_index; heir++)
+        for (int64_t distance = segment.end - row, later = host_index(args->sample_starts, heir);
+             distance < job->taps.rows && later < host_index(args->sample_starts, heir + 1);
+             distance++, later++)
+            sum +=
+                row_load(row_in(job->taps, distance), col) * row_load(row_of(args->x, later), col);
+    return sum;
+}
+
 static void convolve_task(const void *data, int64_t task, char *room) {
     (void)room;
     const Job job = *(const Job *)data;
     const ConvolveArgs args = job.op->convolve;
     Matrix x = matrix_of(args.x);
     int64_t rows = args.out.rows;
-    int64_t direction = args.transposed ? 1 : -1;
     for (int64_t row = task * TASK_ROWS; row < size_min((task + 1) * TASK_ROWS, rows); row++) {
+        Segment segment = segment_around(args.sample_starts, args.families, row, rows);
         int64_t reach = 1;
         while (reach < job.taps.rows &&
                (args.transposed
-                    ? row + reach < rows && reach <= host_index(args.positions, row + reach)
+                    ? row + reach < segment.end && reach <= host_index(args.positions, row + reach)
                     : reach <= host_index(args.positions, row)))
             reach++;
         Row out = row_of(args.out, row);
+        bool is_seam =
+            args.transposed ? row + job.taps.rows > segment.end : row + 1 - reach < segment.first;
         int64_t col = 0;
-        if (reach == USUAL_TAPS && out.type == TYPE_BF16 && x.type == TYPE_BF16)
+        if (reach == USUAL_TAPS && !is_seam && out.type == TYPE_BF16 && x.type == TYPE_BF16)
             col = convolve_usual_row(TYPE_BF16, job.taps, out, row_in(x, x.rows - rows + row).data,
-                                     direction * x.pitch);
+                                     args.transposed ? x.pitch : -x.pitch);
         for (; col < out.size; col += LANES) {
-            Floats sum = {0};
-            for (int64_t distance = 0; distance < reach; distance++)
+            Floats sum =
+                args.transposed && is_seam ? from_heirs(&job, segment, row, col) : (Floats){0};
+            for (int64_t distance = 0; distance < reach; distance++) {
+                int64_t source =
+                    args.transposed ? row + distance : segment_earlier(segment, row, distance);
                 sum += row_load(row_of_floats(matrix_floats(job.taps, distance), out.size), col) *
-                       row_load(row_in(x, x.rows - rows + row + direction * distance), col);
+                       row_load(row_in(x, x.rows - rows + source), col);
+            }
             row_store(out, col, sum);
         }
     }
@@ -87,14 +107,16 @@ static void taps_task(const void *data, int64_t task, char *room) {
     Matrix sums = matrix_cols(job->taps, task * STRIP_COLS, STRIP_COLS);
     Matrix x = matrix_cols(matrix_of(args->x), task * STRIP_COLS, STRIP_COLS);
     Matrix d_out = matrix_cols(matrix_of(args->d_out), task * STRIP_COLS, STRIP_COLS);
-    for (int64_t row = 0; row < x.rows; row++)
+    for (int64_t row = 0; row < x.rows; row++) {
+        Segment segment = segment_around(args->sample_starts, args->families, row, x.rows);
         for (int64_t distance = 0;
              distance < size_min(sums.rows, host_index(args->positions, row) + 1); distance++)
             for (int64_t col = 0; col < x.cols; col += LANES)
                 row_update(row_in(sums, distance), col,
                            row_load(row_in(d_out, row), col) *
-                               row_load(row_in(x, row - distance), col),
+                               row_load(row_in(x, segment_earlier(segment, row, distance)), col),
                            true);
+    }
     for (int64_t col = 0; col < sums.cols; col++)
         for (int64_t distance = 0; distance < sums.rows; distance++)
             *stored_tap(job, distance, task * STRIP_COLS + col) +=

@@ -131,7 +131,7 @@ void chunk_advance(const Chunk *chunk, Matrix before, Matrix after) {
 
 static int64_t room_bytes(const DeltaHeads *heads) {
     CpuCarver carver = {0};
-    cpu_carve_matrix(&carver, TYPE_F32, heads->keys, heads->values);
+    cpu_carve_matrix(&carver, TYPE_F32, 2 * heads->keys, heads->values);
     chunk_carve(heads, &carver, 0, 0, CHUNK);
     return carver.used;
 }
@@ -141,21 +141,12 @@ static int64_t workspace(const void *state, const Op *op) {
     return ((const Cpu *)state)->threads * room_bytes(&heads);
 }
 
-static void head_task(const void *data, int64_t task, char *memory) {
-    const DeltaHeads *heads = data;
+static void segment_forward(const DeltaHeads *heads, int64_t head, Segment segment, Matrix state,
+                            CpuCarver room) {
     const DeltaRuleArgs *args = heads->args;
-    int64_t count = heads->key_heads * heads->group;
-    int64_t head = task % count;
-    int64_t end = host_index(args->sample_starts, task / count + 1);
-    CpuCarver carver = {memory};
-    Matrix state = cpu_carve_matrix(&carver, TYPE_F32, heads->keys, heads->values);
-    if (tensor_exists(args->memory))
-        state = matrix_rows(matrix_of(args->memory), head * heads->keys, heads->keys);
-    else
-        memset(state.data, 0, state.rows * state.pitch);
-    for (int64_t first = host_index(args->sample_starts, task / count); first < end;
-         first += CHUNK) {
-        Chunk chunk = chunk_carve(heads, &(CpuCarver){memory, carver.used}, head, first, end);
+    for (int64_t first = segment.first; first < segment.end; first += CHUNK) {
+        Chunk chunk =
+            chunk_carve(heads, &(CpuCarver){room.room, room.used}, head, first, segment.end);
         Matrix scores = chunk.overlaps; // both are done with once the chunk is solved
         Matrix out = chunk.recalled;
         chunk_solve(&chunk, state);
@@ -164,8 +155,33 @@ static void head_task(const void *data, int64_t task, char *memory) {
         chunk_scale(out, out, chunk.kept, 1);
         chunk_multiply(&chunk, out, scores, chunk.changes, ADDED);
         chunk_scale(chunk_part(&chunk, args->out, head, heads->values), out, NULL, 1);
-        if (first + CHUNK < end || tensor_exists(args->memory))
+        if (first + CHUNK < segment.end || segment.end < segment.heirs_end ||
+            tensor_exists(args->memory))
             chunk_advance(&chunk, state, state);
+    }
+}
+
+static void head_task(const void *data, int64_t task, char *memory) {
+    const DeltaHeads *heads = data;
+    const DeltaRuleArgs *args = heads->args;
+    int64_t count = heads->key_heads * heads->group;
+    int64_t head = task % count;
+    Segment segment = segment_at(args->sample_starts, args->families, task / count);
+    if (segment_continues(segment))
+        return;
+    CpuCarver carver = {memory};
+    Matrix states = cpu_carve_matrix(&carver, TYPE_F32, 2 * heads->keys, heads->values);
+    Matrix state = matrix_rows(states, 0, heads->keys);
+    Matrix copy = matrix_rows(states, heads->keys, heads->keys);
+    if (tensor_exists(args->memory))
+        state = matrix_rows(matrix_of(args->memory), head * heads->keys, heads->keys);
+    else
+        memset(state.data, 0, state.rows * state.pitch);
+    segment_forward(heads, head, segment, state, carver);
+    for (int64_t heir = segment.index + 1; heir < segment.heirs_end_index; heir++) {
+        chunk_scale(copy, state, NULL, 1);
+        segment_forward(heads, head, segment_at(args->sample_starts, args->families, heir), copy,
+                        carver);
     }
 }
 

@@ -1,5 +1,5 @@
-// The gated delta rule in chunks, all in f32. Chunks start at a sample's first token, and no task
-// sees two samples, so nothing can cross a boundary.
+// The gated delta rule in chunks, all in f32. Chunks start at a segment's first token. A task
+// takes one sample, or a shared prefix with all its heirs, which each start from its last state.
 //
 // With G the running sum of g in a chunk and L[t,s] = exp(G[t] - G[s]) for s <= t, the chunk's
 // changes D solve (I + A) D = beta (V - e^G K S), where A[t,s] = beta[t] (K K^T)[t,s] L[t,s] for
@@ -7,6 +7,7 @@
 #pragma once
 
 #include "device/cpu/vector/level.h"
+#include "device/reference/segments.h"
 
 enum { CHUNK = 32, SQUARE = 0 /* as a number of columns: one for each token */ };
 

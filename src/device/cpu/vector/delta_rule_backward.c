@@ -30,10 +30,10 @@ static Gradients carve_gradients(const Chunk *chunk, CpuCarver *carver) {
     return d;
 }
 
-// The state's gradient, then the state before each chunk.
+// The state's gradient in a prefix and in an heir, then the state before each chunk of the two.
 static Matrix carve_states(const DeltaHeads *heads, CpuCarver *carver) {
     return cpu_carve_matrix(carver, TYPE_F32,
-                            (1 + size_divide_up(heads->args->longest, CHUNK)) * heads->keys,
+                            (3 + size_divide_up(heads->args->longest, CHUNK)) * heads->keys,
                             heads->values);
 }
 
@@ -137,23 +137,29 @@ static void store_gradients(const Job *job, const Chunk *chunk, const Gradients 
     }
 }
 
-static void head_backward(const Job *job, int64_t head, int64_t start, int64_t end, char *memory) {
-    const DeltaHeads *heads = &job->heads;
-    CpuCarver after_states = {memory};
-    Matrix states = carve_states(heads, &after_states);
-    Matrix d_state = matrix_rows(states, 0, heads->keys);
-    int64_t chunks = size_divide_up(end - start, CHUNK);
-    memset(states.data, 0, 2 * heads->keys * states.pitch);
-    for (int64_t i = 1; i < chunks; i++) {
-        Chunk chunk = chunk_carve(heads, &(CpuCarver){memory, after_states.used}, head,
-                                  start + (i - 1) * CHUNK, end);
-        Matrix state = matrix_rows(states, i * heads->keys, heads->keys);
+// From the first of `states`, finds that before each further chunk, and the last for any heirs.
+// Returns the states after the segment's own.
+static Matrix find_states(const DeltaHeads *heads, int64_t head, Segment segment, Matrix states,
+                          CpuCarver room) {
+    for (int64_t first = segment.first; first < segment.end; first += CHUNK) {
+        Matrix state = matrix_rows(states, 0, heads->keys);
+        states = matrix_rows(states, heads->keys, states.rows - heads->keys);
+        if (first + CHUNK >= segment.end && segment.end == segment.heirs_end)
+            break;
+        Chunk chunk =
+            chunk_carve(heads, &(CpuCarver){room.room, room.used}, head, first, segment.end);
         chunk_solve(&chunk, state);
-        chunk_advance(&chunk, state, matrix_rows(states, (i + 1) * heads->keys, heads->keys));
+        chunk_advance(&chunk, state, matrix_rows(states, 0, heads->keys));
     }
-    for (int64_t i = chunks; i > 0; i--) {
-        CpuCarver carver = after_states;
-        Chunk chunk = chunk_carve(heads, &carver, head, start + (i - 1) * CHUNK, end);
+    return states;
+}
+
+static void segment_backward(const Job *job, int64_t head, Segment segment, Matrix states,
+                             Matrix d_state, CpuCarver room) {
+    const DeltaHeads *heads = &job->heads;
+    for (int64_t i = (segment.end - segment.first - 1) / CHUNK; i >= 0; i--) {
+        CpuCarver carver = room;
+        Chunk chunk = chunk_carve(heads, &carver, head, segment.first + i * CHUNK, segment.end);
         Gradients d = carve_gradients(&chunk, &carver);
         Matrix state = matrix_rows(states, i * heads->keys, heads->keys);
         chunk_solve(&chunk, state);
@@ -167,13 +173,32 @@ static void head_backward(const Job *job, int64_t head, int64_t start, int64_t e
     }
 }
 
+static void head_backward(const Job *job, int64_t head, Segment segment, char *memory) {
+    const DeltaHeads *heads = &job->heads;
+    CpuCarver room = {memory};
+    Matrix all = carve_states(heads, &room);
+    Matrix d_state = matrix_rows(all, 0, heads->keys);
+    Matrix d_heir = matrix_rows(all, heads->keys, heads->keys);
+    Matrix states = matrix_rows(all, 2 * heads->keys, all.rows - 2 * heads->keys);
+    memset(all.data, 0, 3 * heads->keys * all.pitch);
+    Matrix later = find_states(heads, head, segment, states, room);
+    for (int64_t index = segment.index + 1; index < segment.heirs_end_index; index++) {
+        Segment heir = segment_at(heads->args->sample_starts, heads->args->families, index);
+        memset(d_heir.data, 0, d_heir.rows * d_heir.pitch);
+        find_states(heads, head, heir, later, room);
+        segment_backward(job, head, heir, later, d_heir, room);
+        heads->tiles->finish(&d_state, &d_heir, 1, NULL, true);
+    }
+    segment_backward(job, head, segment, states, d_state, room);
+}
+
 static void key_head_task(const void *data, int64_t task, char *memory) {
     const Job *job = data;
-    const int32_t *starts =
-        host_indices(job->heads.args->sample_starts) + task / job->heads.key_heads;
-    for (int64_t member = 0; member < job->heads.group; member++)
-        head_backward(job, task % job->heads.key_heads * job->heads.group + member, starts[0],
-                      starts[1], memory);
+    const DeltaRuleArgs *args = job->heads.args;
+    Segment segment = segment_at(args->sample_starts, args->families, task / job->heads.key_heads);
+    for (int64_t member = 0; !segment_continues(segment) && member < job->heads.group; member++)
+        head_backward(job, task % job->heads.key_heads * job->heads.group + member, segment,
+                      memory);
 }
 
 static void delta_rule_backward(const KernelContext *context, const Op *op) {

@@ -61,28 +61,48 @@ FUNCTION void mix(Sums *result, const Sums *weights, SHARED Element *block, i64 
 
 // What a lane knows of one of its own tokens.
 typedef struct {
-    int token, low, high;    // it meets the others from low up to high
-    float largest, sum;      // forward: the running softmax
-    float log_sum, expected; // backward, of a query; `expected` is d_out . out
+    int token, low, high;        // it meets the others from low up to high
+    int prefix_low, prefix_high; // and a query also these
+    float largest, sum;          // forward: the running softmax
+    float log_sum, expected;     // backward, of a query; `expected` is d_out . out
 } Own;
 
-FUNCTION Own own_token(i64 token, i64 tokens, View starts, i64 past) {
-    Own own = {(int)token, 0, 0, LOWEST, 0, 0, 0};
+FUNCTION Own own_token(i64 token, i64 tokens, View starts, View families, i64 past) {
+    Own own = {(int)token, 0, 0, 0, 0, LOWEST, 0, 0, 0};
     if (token < tokens) {
-        i64 sample = segment_of(starts, token);
-        own.low = OWNS_KEYS ? (int)token : indices_of(starts)[sample];
-        own.high = OWNS_KEYS ? indices_of(starts)[sample + 1] : (int)(past + token + 1);
+        Segment segment = segment_at(starts, families, segment_of(starts, token));
+        own.low = OWNS_KEYS ? (int)token : segment.first;
+        own.high = OWNS_KEYS ? segment.heirs_end : (int)(past + token + 1);
+        own.prefix_low = OWNS_KEYS ? 0 : segment.prefix_first;
+        own.prefix_high = OWNS_KEYS ? 0 : segment.prefix_end;
     }
     return own;
 }
 
+// Where the tokens from `first` to `last` meet others, as their `own_token` but for all of them.
+FUNCTION Own all_tokens(i64 first, i64 last, i64 tokens, View starts, View families, i64 past) {
+    Own all = own_token(first, tokens, starts, families, past);
+    Segment segment = segment_at(starts, families, segment_of(starts, last));
+    // An heir's prefix may be among the keys.
+    i64 reaching = OWNS_KEYS && segment.prefix_first < segment.first && segment.prefix_end > first
+                       ? segment.prefix_end - 1
+                       : last;
+    all.high = own_token(reaching, tokens, starts, families, past).high;
+    return all;
+}
+
 #define OTHER_OF(part, i) (first + (part)*TILE + along_of(LANE, i))
-#define MEETS(part, i)                                                                             \
-    (OTHER_OF(part, i) >= own[OWN_SLOT(i)].low && OTHER_OF(part, i) < own[OWN_SLOT(i)].high)
+#define MEETS(part, i) meets(&own[OWN_SLOT(i)], OTHER_OF(part, i), limit)
+
+// A block of a prefix ends at `limit`; what follows has its own turn.
+FUNCTION bool meets(const Own *own, int other, int limit) {
+    return (other < limit) & (((other >= own->low) & (other < own->high)) |
+                              ((other >= own->prefix_low) & (other < own->prefix_high)));
+}
 
 // Turns the scores into weights, and shrinks what was summed under a lower maximum.
-FUNCTION void update_softmax(Own *own, Sums *scores, Sums *result, int first, float scale,
-                             i64 head_size, SHARED float *spare) {
+FUNCTION void update_softmax(Own *own, Sums *scores, Sums *result, int first, int limit,
+                             float scale, i64 head_size, SHARED float *spare) {
     float largest[OWNS];
     EACH(slot, OWNS)
         largest[slot] = own[slot].largest;
@@ -124,13 +144,13 @@ FUNCTION void write_result(View out, const Sums *result, const Own *own, i64 hea
 // GROUP_X counts the own tokens' blocks, and GROUP_Y their heads. `first_out` is the output, d_q or
 // d_k; `second_out` is d_v. `expected` is [tokens, heads].
 KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums), TENSOR(expected),
-                 TENSOR(starts), TENSOR(first_out), TENSOR(second_out), i64 head_size, i64 past,
-                 float scale) {
+                 TENSOR(starts), TENSOR(families), TENSOR(first_out), TENSOR(second_out),
+                 i64 head_size, i64 past, float scale) {
     SHARED_ARENA(arena);
     SHARED_ARRAY float spare[SPARE_FLOATS];
     SHARED_ARRAY float of_others[2][OTHERS]; // log_sum and `expected`, where those are queries
     View OPEN(q), OPEN(k), OPEN(v), OPEN(d_out), OPEN(log_sums), OPEN(expected), OPEN(starts),
-        OPEN(first_out), OPEN(second_out);
+        OPEN(families), OPEN(first_out), OPEN(second_out);
     SHARED Element *other_blocks = (SHARED Element *)arena;
     SHARED Element *own_blocks = other_blocks + 2 * OTHERS * PITCH;
     i64 group = q.cols / k.cols;
@@ -144,16 +164,17 @@ KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums
 #endif
     Own own[OWNS];
     EACH(slot, OWNS) {
-        own[slot] =
-            own_token(first_token + SUB_GROUP * TILE + OWN_IN_SLOT(slot), q.rows, starts, past);
+        own[slot] = own_token(first_token + SUB_GROUP * TILE + OWN_IN_SLOT(slot), q.rows, starts,
+                              families, past);
         if (ROLE == FOR_D_Q && own[slot].token < q.rows) {
             own[slot].log_sum = get(log_sums, GROUP_Y, own[slot].token);
             own[slot].expected = get(expected, own[slot].token, GROUP_Y);
         }
     }
-    int low = own_token(first_token, q.rows, starts, past).low;
-    int high = own_token(least(first_token + OWNED, q.rows) - 1, q.rows, starts, past).high;
-    int blocks = (high - low + OTHERS - 1) / OTHERS;
+    Own all = all_tokens(first_token, least(first_token + OWNED, q.rows) - 1, q.rows, starts,
+                         families, past);
+    int prefix_blocks = (all.prefix_high - all.prefix_low + OTHERS - 1) / OTHERS;
+    int blocks = prefix_blocks + (all.high - all.low + OTHERS - 1) / OTHERS;
     Sums result[HEAD / TILE];
     Sums d_v[ROLE & FOR_D_V ? HEAD / TILE : 1];
     EACH(step, STEPS) {
@@ -161,7 +182,9 @@ KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums
         sums_clear(&d_v[ROLE & FOR_D_V ? step : 0]);
     }
     for (int turn = 0; turn < blocks * (OWNS_KEYS ? group : 1); turn++) {
-        int first = low + turn % blocks * OTHERS;
+        int block = turn % blocks - prefix_blocks;
+        int first = block < 0 ? all.prefix_low + turn % blocks * OTHERS : all.low + block * OTHERS;
+        int limit = block < 0 ? all.prefix_high : all.high;
         i64 head = OWNS_KEYS ? GROUP_Y * group + turn / blocks : GROUP_Y / group;
         Pair others = pair_of(OWNS_KEYS ? q : k, OWNS_KEYS ? d_out : v, head, head_size,
                               other_blocks, OTHERS);
@@ -175,7 +198,7 @@ KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums
         Sums weights[PARTS];
         meet(weights, mine.first, mine.first_block, others.first_block, head_size);
 #if ROLE == FOR_OUT
-        update_softmax(own, weights, result, first, scale, head_size, spare);
+        update_softmax(own, weights, result, first, limit, scale, head_size, spare);
         mix(result, weights, others.second_block, head_size, spare);
 #else
         EACH(part, PARTS)

@@ -76,6 +76,13 @@ FUNCTION View state_at(Chunk chunk, View states, i64 first, bool is_inside) {
                      is_inside && states.type ? chunk.keys : 0);
 }
 
+// The state, or its gradient, at the end of the prefix that a segment is or continues, if `wanted`.
+// No prefix is shorter than a chunk.
+FUNCTION View shared_state(View all, Segment segment, i64 head, i64 heads, i64 keys, bool wanted) {
+    return view_rows(all, (segment.prefix_first / CHUNK * heads + head) * keys,
+                     wanted && all.type ? keys : 0);
+}
+
 // Of this thread's token; zero past the chunk's end, but for `all`.
 typedef struct {
     float strength, kept, lasting, all; // beta, e^G, e^(G[last] - G) and e^G[last]
@@ -150,7 +157,8 @@ KERNEL delta_squares(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gates), TENSOR(star
     store(SQUARE(INVERSE), ROW, COL, own_quad(b));
 }
 
-// The next two have GROUP_X for the sample, GROUP_Y for the head, and GROUP_Z for its channels.
+// The next two have GROUP_X for the segment, GROUP_Y for the head, and GROUP_Z for its channels.
+// A prefix's group takes its heirs too, and theirs walk an empty segment.
 #define VALUE_COL (GROUP_Z * CHUNK + COL)
 
 // The chunk's rows of q or k, times the state.
@@ -192,25 +200,36 @@ FUNCTION void store_state(View to, SHARED float *state, i64 keys) {
         store(to, key + ROW, VALUE_COL, own_quad(state + key * PITCH));
 }
 
+FUNCTION void load_state(SHARED float *state, View from, i64 keys) {
+    EACH_BLOCK(key, keys)
+        put(state + key * PITCH, load(from, key + ROW, VALUE_COL));
+}
+
+FUNCTION Segment member_at(View starts, View families, i64 index) {
+    Segment segment = segment_at(starts, families, index);
+    if (index == GROUP_X && segment.prefix_first < segment.first)
+        segment.end = segment.heirs_end = segment.prefix_first = segment.first;
+    return segment;
+}
+
 // Sets `out`, and for the backward pass `states`, `missed` and `changes`, where they are present.
 KERNEL delta_forward(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gates), TENSOR(starts),
-                     TENSOR(squares), TENSOR(out), TENSOR(memory), TENSOR(states), TENSOR(missed),
-                     TENSOR(changes), i64 keys) {
+                     TENSOR(families), TENSOR(ends), TENSOR(squares), TENSOR(out), TENSOR(memory),
+                     TENSOR(states), TENSOR(missed), TENSOR(changes), i64 keys) {
     SHARED_ARENA(arena);
     SHARED_ARRAY float room[2 * BLOCK];
-    View OPEN(q), OPEN(k), OPEN(v), OPEN(gates), OPEN(starts), OPEN(squares), OPEN(out),
-        OPEN(memory), OPEN(states), OPEN(missed), OPEN(changes);
+    View OPEN(q), OPEN(k), OPEN(v), OPEN(gates), OPEN(starts), OPEN(families), OPEN(ends),
+        OPEN(squares), OPEN(out), OPEN(memory), OPEN(states), OPEN(missed), OPEN(changes);
     SHARED float *state = (SHARED float *)arena;
     memory = view_rows(memory, GROUP_Y * keys, memory.type ? keys : 0);
-    EACH_BLOCK(key, keys)
-        put(state + key * PITCH, load(memory, key + ROW, VALUE_COL));
-    i64 start = indices_of(starts)[GROUP_X];
-    i64 end = indices_of(starts)[GROUP_X + 1];
-    EACH_BLOCK(done, end - start) {
-        i64 first = start + done;
-        Chunk chunk = chunk_of(first, end - first, GROUP_Y, k, v, gates, keys);
+    Segment own = member_at(starts, families, GROUP_X);
+    View at_end = shared_state(ends, own, GROUP_Y, gates.cols / 2, keys, own.end < own.heirs_end);
+    Segment segment = own;
+    load_state(state, memory, keys);
+    for (i64 first = own.first, goes_on = 1; goes_on; goes_on = first < own.heirs_end) {
+        Chunk chunk = chunk_of(first, segment.end - first, GROUP_Y, k, v, gates, keys);
         Decay decay = decay_of(chunk, gates, squares);
-        store_state(state_at(chunk, states, first, first > start), state, keys);
+        store_state(state_at(chunk, states, first, first > segment.first), state, keys);
         Quad miss = quad_sum(load(VALUED(v), ROW, VALUE_COL),
                              quad_scaled(through_state(KEYED(k), state, room, keys), -decay.kept));
         Quad change = square_times(SQUARE(INVERSE), quad_scaled(miss, decay.strength), PLAIN, room);
@@ -221,27 +240,39 @@ KERNEL delta_forward(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gates), TENSOR(star
               quad_sum(quad_scaled(recalled, decay.kept),
                        square_times(SQUARE(SCORES), change, PLAIN, room)));
         add_to_state(state, decay.all, KEYED(k), quad_scaled(change, decay.lasting), room, keys);
+        first += chunk.count;
+        if (first == segment.end && first < own.heirs_end) {
+            if (first == own.end)
+                store_state(at_end, state, keys);
+            load_state(state, at_end, keys);
+            segment = segment_at(starts, families, segment.index + 1);
+        }
     }
     store_state(memory, state, keys);
 }
 
-// From a sample's last chunk to its first. Sets d_v, d_states, and d_work: that of beta * missed.
+FUNCTION i64 last_chunk(Segment segment) {
+    return segment.first + (segment.end - segment.first - 1) / CHUNK * CHUNK;
+}
+
+// From the last chunk to the first. Sets d_v, d_states, d_ends, and d_work: that of beta * missed.
 KERNEL delta_backward(TENSOR(q), TENSOR(k), TENSOR(d_out), TENSOR(gates), TENSOR(starts),
-                      TENSOR(squares), TENSOR(d_v), TENSOR(d_states), TENSOR(d_work), i64 keys) {
+                      TENSOR(families), TENSOR(d_ends), TENSOR(squares), TENSOR(d_v),
+                      TENSOR(d_states), TENSOR(d_work), i64 keys) {
     SHARED_ARENA(arena);
     SHARED_ARRAY float room[2 * BLOCK];
-    View OPEN(q), OPEN(k), OPEN(d_out), OPEN(gates), OPEN(starts), OPEN(squares), OPEN(d_v),
-        OPEN(d_states), OPEN(d_work);
+    View OPEN(q), OPEN(k), OPEN(d_out), OPEN(gates), OPEN(starts), OPEN(families), OPEN(d_ends),
+        OPEN(squares), OPEN(d_v), OPEN(d_states), OPEN(d_work);
     SHARED float *d_state = (SHARED float *)arena;
-    EACH_BLOCK(key, keys)
-        put(d_state + key * PITCH, quad_of(0));
-    i64 start = indices_of(starts)[GROUP_X];
-    i64 end = indices_of(starts)[GROUP_X + 1];
-    EACH_BLOCK(done, end - start) {
-        i64 first = start + (end - start - 1) / CHUNK * CHUNK - done;
-        Chunk chunk = chunk_of(first, end - first, GROUP_Y, k, d_out, gates, keys);
+    Segment own = member_at(starts, families, GROUP_X);
+    View at_end = shared_state(d_ends, own, GROUP_Y, gates.cols / 2, keys, own.end < own.heirs_end);
+    Segment segment = member_at(starts, families, own.heirs_end_index - 1);
+    load_state(d_state, view_rows(at_end, 0, 0), keys);
+    for (i64 first = last_chunk(segment), goes_on = 1; goes_on; goes_on = first >= own.first) {
+        Chunk chunk = chunk_of(first, segment.end - first, GROUP_Y, k, d_out, gates, keys);
         Decay decay = decay_of(chunk, gates, squares);
-        store_state(state_at(chunk, d_states, first + CHUNK, first + CHUNK < end), d_state, keys);
+        store_state(state_at(chunk, d_states, first + CHUNK, first + CHUNK < segment.end), d_state,
+                    keys);
         Quad of_out = load(VALUED(d_out), ROW, VALUE_COL);
         Quad of_change = quad_scaled(through_state(KEYED(k), d_state, room, keys), decay.lasting);
         of_change =
@@ -252,6 +283,16 @@ KERNEL delta_backward(TENSOR(q), TENSOR(k), TENSOR(d_out), TENSOR(gates), TENSOR
         store(VALUED(d_v), ROW, VALUE_COL, of_value);
         add_to_state(d_state, decay.all, KEYED(q), quad_scaled(of_out, decay.kept), room, keys);
         add_to_state(d_state, 1, KEYED(k), quad_scaled(of_value, -decay.kept), room, keys);
+        if (first == segment.first && first > own.first) {
+            EACH_BLOCK(key, keys)
+                update(at_end, key + ROW, VALUE_COL, own_quad(d_state + key * PITCH),
+                       segment.end < own.heirs_end);
+            load_state(d_state, view_rows(at_end, 0, first == own.end ? keys : 0), keys);
+            segment = segment_at(starts, families, segment.index - 1);
+            first = last_chunk(segment);
+        } else {
+            first -= CHUNK;
+        }
     }
 }
 
@@ -329,22 +370,28 @@ FUNCTION void store_gate_gradients(Chunk chunk, View d_gates, Terms terms, SHARE
 // GROUP_X is a chunk's slot, and GROUP_Y a key head. The host launches it for each `member`, a
 // value head of that key head, so that they add to d_q and d_k in turn.
 KERNEL delta_keys_backward(TENSOR(q), TENSOR(k), TENSOR(d_out), TENSOR(gates), TENSOR(starts),
-                           TENSOR(squares), TENSOR(states), TENSOR(d_states), TENSOR(missed),
-                           TENSOR(changes), TENSOR(d_work), TENSOR(d_q), TENSOR(d_k),
-                           TENSOR(d_gates), i64 keys, i64 member) {
+                           TENSOR(families), TENSOR(ends), TENSOR(d_ends), TENSOR(squares),
+                           TENSOR(states), TENSOR(d_states), TENSOR(missed), TENSOR(changes),
+                           TENSOR(d_work), TENSOR(d_q), TENSOR(d_k), TENSOR(d_gates), i64 keys,
+                           i64 member) {
     SHARED_ARRAY float d_scores[BLOCK], d_overlaps[BLOCK], room[5 * BLOCK];
-    View OPEN(q), OPEN(k), OPEN(d_out), OPEN(gates), OPEN(starts), OPEN(squares), OPEN(states),
-        OPEN(d_states), OPEN(missed), OPEN(changes), OPEN(d_work), OPEN(d_q), OPEN(d_k),
-        OPEN(d_gates);
+    View OPEN(q), OPEN(k), OPEN(d_out), OPEN(gates), OPEN(starts), OPEN(families), OPEN(ends),
+        OPEN(d_ends), OPEN(squares), OPEN(states), OPEN(d_states), OPEN(missed), OPEN(changes),
+        OPEN(d_work), OPEN(d_q), OPEN(d_k), OPEN(d_gates);
     Piece piece = piece_in_slot(starts, GROUP_X, CHUNK);
     Chunk chunk =
         chunk_of(piece.first, piece.count, GROUP_Y * (gates.cols / 2 / (k.cols / keys)) + member, k,
                  d_out, gates, keys);
     Decay decay = decay_of(chunk, gates, squares);
-    View state = state_at(chunk, states, chunk.first,
-                          chunk.count > 0 && chunk.first > indices_of(starts)[piece.segment]);
-    View d_state = state_at(chunk, d_states, chunk.first + CHUNK,
-                            chunk.first + CHUNK < indices_of(starts)[piece.segment + 1]);
+    Segment segment = segment_at(starts, families, piece.segment);
+    View state = chunk.first > segment.first
+                     ? state_at(chunk, states, chunk.first, chunk.count > 0)
+                     : shared_state(ends, segment, chunk.head, chunk.heads, keys,
+                                    segment.prefix_first < segment.first);
+    View d_state = chunk.first + CHUNK < segment.end
+                       ? state_at(chunk, d_states, chunk.first + CHUNK, true)
+                       : shared_state(d_ends, segment, chunk.head, chunk.heads, keys,
+                                      chunk.count > 0 && segment.end < segment.heirs_end);
     Terms terms = through_squares(chunk, squares, d_out, missed, changes, d_work, decay.strength,
                                   d_scores, d_overlaps, room);
     EACH_BLOCK(key, keys) {

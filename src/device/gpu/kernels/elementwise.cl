@@ -165,15 +165,38 @@ KERNEL scale_rows(TENSOR(out), TENSOR(x), TENSOR(factors)) {
     store(out, row, col, quad_scaled(load(x, row, col), get(factors, row, 0)));
 }
 
-KERNEL convolve(TENSOR(out), TENSOR(x), TENSOR(taps), TENSOR(positions), i64 transposed) {
-    View OPEN(out), OPEN(x), OPEN(taps), OPEN(positions);
+// Without families the positions say all, and the batch counts as one segment.
+FUNCTION Segment segment_around(View starts, View families, i64 token, i64 tokens) {
+    if (families.type)
+        return segment_at(starts, families, segment_of(starts, token));
+    Segment all = {0, 0, (int)tokens, 0, 0, 1, (int)tokens};
+    return all;
+}
+
+FUNCTION i64 segment_earlier(Segment segment, i64 token, i64 distance) {
+    return token - distance -
+           (token - distance < segment.first ? segment.first - segment.prefix_end : 0);
+}
+
+KERNEL convolve(TENSOR(out), TENSOR(x), TENSOR(taps), TENSOR(positions), TENSOR(starts),
+                TENSOR(families), i64 transposed) {
+    View OPEN(out), OPEN(x), OPEN(taps), OPEN(positions), OPEN(starts), OPEN(families);
     TAKE_QUAD(out);
+    Segment segment = segment_around(starts, families, row, out.rows);
     Quad sum = quad_of(0);
     for (i64 distance = 0; distance < taps.cols; distance++) {
         i64 later = transposed ? row + distance : row;
-        if (later >= out.rows || distance > indices_of(positions)[later])
-            break;
-        Quad value = load(x, transposed ? later : x.rows - out.rows + row - distance, col);
+        Quad value = quad_of(0);
+        if (later < segment.end && distance <= indices_of(positions)[later])
+            value = load(
+                x, transposed ? later : x.rows - out.rows + segment_earlier(segment, row, distance),
+                col);
+        for (int heir = segment.index + 1; later >= segment.end && heir < segment.heirs_end_index;
+             heir++) {
+            i64 token = indices_of(starts)[heir] + later - segment.end;
+            if (token < indices_of(starts)[heir + 1])
+                value = quad_sum(value, load(x, token, col));
+        }
         EACH(i, 4)
             sum.at[i] +=
                 value.at[i] * get(taps, least(col + i, out.cols - 1), taps.cols - 1 - distance);
@@ -182,8 +205,9 @@ KERNEL convolve(TENSOR(out), TENSOR(x), TENSOR(taps), TENSOR(positions), i64 tra
 }
 
 // Partial sums, as in sum_rows; a row of `sums` is laid out like the taps. GROUP_Y is the distance.
-KERNEL convolve_taps(TENSOR(sums), TENSOR(x), TENSOR(d_out), TENSOR(positions)) {
-    View OPEN(sums), OPEN(x), OPEN(d_out), OPEN(positions);
+KERNEL convolve_taps(TENSOR(sums), TENSOR(x), TENSOR(d_out), TENSOR(positions), TENSOR(starts),
+                     TENSOR(families)) {
+    View OPEN(sums), OPEN(x), OPEN(d_out), OPEN(positions), OPEN(starts), OPEN(families);
     i64 taps = sums.cols / x.cols;
     View parts = view_cols(sums, 0, x.cols);
     TAKE_QUAD(parts);
@@ -191,7 +215,9 @@ KERNEL convolve_taps(TENSOR(sums), TENSOR(x), TENSOR(d_out), TENSOR(positions)) 
     for (i64 token = row; token < x.rows; token += sums.rows) {
         if (GROUP_Y > indices_of(positions)[token])
             continue;
-        Quad value = load(x, token - GROUP_Y, col);
+        Quad value = load(
+            x, segment_earlier(segment_around(starts, families, token, x.rows), token, GROUP_Y),
+            col);
         Quad gradient = load(d_out, token, col);
         EACH(i, 4)
             sum.at[i] += value.at[i] * gradient.at[i];

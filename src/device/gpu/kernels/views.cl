@@ -167,6 +167,24 @@ FUNCTION i64 segment_of(View starts, i64 row) {
     return low;
 }
 
+// As in reference/segments.h.
+typedef struct {
+    int index, first, end, prefix_first, prefix_end, heirs_end_index, heirs_end;
+} Segment;
+
+FUNCTION Segment segment_at(View starts, View families, i64 index) {
+    i64 head = families.type ? indices_of(families)[2 * index] : index;
+    i64 after = families.type && head == index ? indices_of(families)[2 * index + 1] : index + 1;
+    Segment segment = {(int)index,
+                       indices_of(starts)[index],
+                       indices_of(starts)[index + 1],
+                       indices_of(starts)[head],
+                       indices_of(starts)[head < index ? head + 1 : index],
+                       (int)after,
+                       indices_of(starts)[after]};
+    return segment;
+}
+
 typedef struct {
     i64 segment, first, count; // the count is 0 or less for a slot without a piece
 } Piece;

@@ -1,0 +1,206 @@
+#include "data/deal.h"
+
+#include "base/alloc.h"
+
+#include <string.h>
+
+struct Card {
+    const Sample *first;
+    int64_t tokens, labels;
+    int64_t common;       // to its own samples: a single one's length
+    int64_t link;         // the tokens in common with the card before, or 0 at a group's start
+    int64_t group_tokens; // at a group's start: what it computes if it stays together
+};
+
+// Neighbouring cards that share one prefix, or none.
+typedef struct {
+    int64_t samples, tokens, common;
+} Run;
+
+static int64_t sides_of(const Deal *deal) {
+    return size_max(deal->dataset->sides, 1);
+}
+
+// The words hold whether a token is trained. Labels other than the tokens aren't compared.
+static int64_t common_length(Sample a, Sample b) {
+    enum { STRIDE = 64 };
+    int64_t most = size_min(a.length, b.length);
+    int64_t length = 0;
+    while (length + STRIDE <= most &&
+           memcmp(a.words + 1 + length, b.words + 1 + length, STRIDE * sizeof *a.words) == 0)
+        length += STRIDE;
+    while (length < most && a.words[1 + length] == b.words[1 + length])
+        length++;
+    return length;
+}
+
+static int64_t shareable_length(Sample a, Sample b) {
+    return (a.words[0] | b.words[0]) & OWN_LABELS ? 0 : common_length(a, b);
+}
+
+static int compare_cards(const void *left, const void *right) {
+    const Sample *a = ((const Card *)left)->first;
+    const Sample *b = ((const Card *)right)->first;
+    int64_t at = common_length(*a, *b);
+    if (at < a->length && at < b->length)
+        return a->words[1 + at] < b->words[1 + at] ? -1 : 1;
+    return a->length != b->length ? (a->length < b->length ? -1 : 1) : (a > b) - (a < b);
+}
+
+// The last common token stays with each sample, since their next ones differ.
+static int64_t run_prefix(Run run) {
+    return run.samples > 1 && run.common > LEAST_SHARED ? run.common - 1 : 0;
+}
+
+static int64_t run_computed(Run run) {
+    return run.tokens - (run.samples - 1) * run_prefix(run);
+}
+
+// `link` joins the card to a run that isn't empty.
+static Run run_with(const Deal *deal, Run run, const Card *card, int64_t link) {
+    return (Run){run.samples + sides_of(deal), run.tokens + card->tokens,
+                 run.samples > 0 ? size_min(size_min(run.common, link), card->common)
+                                 : card->common};
+}
+
+// Cuts the sorted cards into the groups that leave the least to compute.
+static void form_groups(Deal *deal) {
+    Card *cards = deal->cards;
+    int64_t *least = alloc_zeroed(deal->count + 1, sizeof *least); // for the cards before
+    int64_t *group_starts = alloc_zeroed(deal->count + 1, sizeof *group_starts);
+    for (int64_t end = 1; end <= deal->count; end++) {
+        Run run = {0};
+        least[end] = INT64_MAX;
+        for (int64_t first = end - 1; first >= 0; first--) {
+            run = run_with(deal, run, &cards[first], first + 1 < end ? cards[first + 1].link : 0);
+            if (first + 1 < end && run_prefix(run) == 0)
+                break;
+            if (least[first] + run_computed(run) < least[end]) {
+                least[end] = least[first] + run_computed(run);
+                group_starts[end] = first;
+            }
+        }
+    }
+    for (int64_t end = deal->count; end > 0; end = group_starts[end]) {
+        cards[group_starts[end]].link = 0;
+        cards[group_starts[end]].group_tokens = least[end] - least[group_starts[end]];
+    }
+    free(least);
+    free(group_starts);
+}
+
+// Fills one micro-batch after another with up to `limit` tokens. With `keeps_groups`, a group that
+// doesn't fit the rest of one starts the next. Returns how many that takes.
+static int64_t fill(Deal *deal, BatchShape capacity, int64_t limit, bool keeps_groups) {
+    BatchShape used = {0}; // without the open run's tokens
+    Run run = {0};
+    deal->batches = 0;
+    for (int64_t i = 0; i < deal->count; i++) {
+        const Card *card = &deal->cards[i];
+        if (card->link == 0) {
+            used.tokens += run_computed(run);
+            run = (Run){0};
+        }
+        Run longer = run_with(deal, run, card, card->link);
+        int64_t tokens = used.tokens + run_computed(longer);
+        if (i == 0 || tokens > limit || used.samples + sides_of(deal) > capacity.samples ||
+            size_min(used.labels + card->labels, tokens) > capacity.labels ||
+            (keeps_groups && used.tokens + card->group_tokens > limit)) {
+            deal->starts[deal->batches++] = i;
+            used = (BatchShape){0};
+            longer = run_with(deal, (Run){0}, card, 0);
+        }
+        run = longer;
+        used.samples += sides_of(deal);
+        used.labels += card->labels;
+        deal->sizes[deal->batches - 1] = used.tokens + run_computed(run);
+    }
+    deal->starts[deal->batches] = deal->count;
+    return deal->batches;
+}
+
+// As few rounds as will do, and then the lowest limit that needs no more.
+static int64_t fill_evenly(Deal *deal, DealOptions options) {
+    int64_t high = options.capacity.tokens;
+    if (options.ranks == 1 && options.fewest_rounds <= 1 &&
+        fill(deal, options.capacity, high, true) <= options.most_rounds)
+        return deal->batches;
+    int64_t rounds =
+        size_max(size_divide_up(fill(deal, options.capacity, high, false), options.ranks),
+                 size_min(options.fewest_rounds, options.most_rounds));
+    for (int64_t low = 0; high - low > 1;) {
+        int64_t middle = (low + high) / 2;
+        if (fill(deal, options.capacity, middle, false) <= rounds * options.ranks)
+            high = middle;
+        else
+            low = middle;
+    }
+    return size_divide_up(fill(deal, options.capacity, high, false), options.ranks);
+}
+
+Deal deal_create(const Dataset *dataset, const int64_t *firsts, int64_t count,
+                 DealOptions options) {
+    Deal deal = {dataset, alloc_zeroed(count, sizeof(Card)), count,
+                 alloc_zeroed(count + 1, sizeof(int64_t)), alloc_zeroed(count, sizeof(int64_t))};
+    int64_t whole = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const Sample *first = &dataset->samples[firsts[i]];
+        Card *card = &deal.cards[i];
+        *card = (Card){first, .common = sides_of(&deal) > 1 ? shareable_length(first[0], first[1])
+                                                            : first->length};
+        for (int64_t side = 0; side < sides_of(&deal); side++) {
+            card->tokens += first[side].length;
+            card->labels += first[side].labels;
+        }
+        whole += card->tokens;
+    }
+    qsort(deal.cards, count, sizeof(Card), compare_cards);
+    for (int64_t i = 1; i < count; i++)
+        deal.cards[i].link = shareable_length(*deal.cards[i - 1].first, *deal.cards[i].first);
+    form_groups(&deal);
+    deal.rounds = fill_evenly(&deal, options);
+    for (int64_t i = 0; i < deal.batches; i++)
+        deal.tokens += deal.sizes[i];
+    if (deal.tokens == whole || deal.rounds > options.most_rounds) {
+        deal.rounds = 0;
+        deal.tokens = whole;
+    }
+    return deal;
+}
+
+void deal_free(Deal *deal) {
+    free(deal->cards);
+    free(deal->starts);
+    free(deal->sizes);
+    *deal = (Deal){0};
+}
+
+void deal_fill(const Deal *deal, int64_t number, Batch *batch) {
+    batch->shape = (BatchShape){0};
+    if (number >= deal->batches)
+        return;
+    const Card *card = &deal->cards[deal->starts[number]];
+    const Card *end = &deal->cards[deal->starts[number + 1]];
+    const Sample *samples = deal->dataset->samples;
+    int64_t *indices = alloc_zeroed((end - card) * sides_of(deal), sizeof *indices);
+    while (card < end) {
+        Run run = {0};
+        do {
+            for (int64_t side = 0; side < sides_of(deal); side++)
+                indices[run.samples + side] = card->first - samples + side;
+            run = run_with(deal, run, card, card->link);
+        } while (++card < end && card->link > 0);
+        if (run_prefix(run) > 0)
+            batch_add(batch, samples, indices, run.samples, run_prefix(run));
+        for (int64_t i = 0; run_prefix(run) == 0 && i < run.samples; i++)
+            batch_add(batch, samples, &indices[i], 1, 0);
+    }
+    free(indices);
+}
+
+int64_t deal_fullest(const Deal *deal, Span numbers) {
+    int64_t fullest = numbers.first;
+    for (int64_t i = fullest; i < size_min(span_end(numbers), deal->batches); i++)
+        fullest = deal->sizes[i] > deal->sizes[fullest] ? i : fullest;
+    return fullest;
+}

@@ -1,0 +1,108 @@
+// Whatever the samples and ranks, a deal holds each sample once and whole, within its bounds.
+#include "support/support.h"
+
+#include "base/random.h"
+#include "data/order.h"
+
+enum { SAMPLES_MOST = 60, LENGTH = 120 };
+
+// Samples follow one of a few stems for a while. Some have labels other than their tokens.
+static Dataset draw_dataset(uint64_t seed, Text *words) {
+    int64_t count = 2 + 2 * (int64_t)(random_bits(seed, 0) % (SAMPLES_MOST / 2));
+    int64_t offsets[SAMPLES_MOST];
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t key = random_bits(seed, 1 + i);
+        int32_t ids[LENGTH];
+        int32_t labels[LENGTH];
+        int64_t length = 2 + (int64_t)(random_bits(key, 1000) % (LENGTH - 1));
+        int64_t common = 20 + (int64_t)(random_bits(key, 1001) % 100);
+        for (int64_t at = 0; at < length; at++) {
+            ids[at] = (int32_t)(random_bits(at < common ? key % 3 : key, at) % 9);
+            labels[at] = at % 7 == 3 && at < length - 1 ? IGNORED_LABEL : ids[at] + (key % 11 == 0);
+        }
+        offsets[i] = words->length;
+        sample_store(words, ids, labels, length);
+    }
+    Dataset dataset = {
+        .samples = alloc_zeroed(count, sizeof(Sample)), count, 1 + (int64_t)(seed % 2), LENGTH};
+    for (int64_t i = 0; i < count; i++)
+        dataset.samples[i] = sample_view((const uint32_t *)(words->bytes + offsets[i]), LENGTH);
+    return dataset;
+}
+
+// Goes on through a sample from `position`, and returns where the segment leaves it.
+static int64_t expect_segment(const Batch *batch, int64_t segment, Span labels, Sample sample,
+                              int64_t position) {
+    int64_t label = labels.first;
+    for (int64_t token = batch->sample_starts[segment]; token < batch->sample_starts[segment + 1];
+         token++, position++) {
+        assert_int_equal(batch->ids[token], sample_id(sample, position));
+        assert_int_equal(batch->positions[token], position);
+        if (position + 1 == sample.length || sample_label(sample, position + 1) == IGNORED_LABEL)
+            continue;
+        assert_int_equal(batch->label_rows[label], token);
+        assert_int_equal(batch->targets[label++], sample_label(sample, position + 1));
+    }
+    assert_int_equal(label, span_end(labels));
+    return position;
+}
+
+static void expect_whole_samples(const Batch *batch, const Dataset *dataset, int *seen) {
+    const Member *member = batch->members;
+    for (int64_t segment = 0; segment < batch_segments(batch->shape); segment++) {
+        int64_t head = batch->families[2 * segment];
+        if (head == segment && batch->families[2 * segment + 1] > segment + 1)
+            continue;
+        Sample sample = dataset->samples[member->index];
+        int64_t shared =
+            head < segment ? expect_segment(batch, head, member->shared_labels, sample, 0) : 0;
+        assert_true(shared == 0 || (shared >= LEAST_SHARED && shared < sample.length));
+        assert_int_equal(expect_segment(batch, segment, member->labels, sample, shared),
+                         sample.length);
+        if (dataset->sides > 1 && (member - batch->members) % 2 == 1)
+            assert_true(member->index == member[-1].index + 1 && member->index % 2 == 1);
+        seen[member++->index]++;
+    }
+    assert_int_equal(member - batch->members, batch->shape.samples);
+}
+
+TEST(deals_hold_each_sample_once) {
+    int sharing = 0;
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        Text words = {0};
+        Dataset dataset = draw_dataset(seed, &words);
+        Order *order = order_create(&dataset, (OrderOptions){0, true, seed, true});
+        int64_t ranks = 1 + (int64_t)(seed % 3);
+        int64_t rows = 1 + (int64_t)(seed % 5);
+        int64_t rounds = size_divide_up(order_rows(order), ranks * rows);
+        DealOptions options = {ranks, seed % 7 ? 1 : 4, rounds,
+                               order_worst_batch(order, rows, rounds)};
+        Deal deal = order_deal(order, (RowRange){0, 0, order_rows(order)}, options);
+        int seen[SAMPLES_MOST] = {0};
+        int64_t tokens = 0;
+        Batch batch;
+        batch_create(&batch, options.capacity); // filling it checks the bounds
+        for (int64_t number = 0; number < deal.rounds * ranks; number++) {
+            deal_fill(&deal, number, &batch);
+            expect_whole_samples(&batch, &dataset, seen);
+            tokens += batch.shape.tokens;
+        }
+        for (int64_t i = 0; i < dataset.count; i++)
+            assert_int_equal(seen[i], deal.rounds > 0);
+        assert_true(deal.rounds <= rounds && (deal.rounds == 0 || tokens == deal.tokens));
+        sharing += deal.rounds > 0;
+        batch_free(&batch);
+        deal_free(&deal);
+        order_free(order);
+        free(dataset.samples);
+        text_free(&words);
+    }
+    assert_true(sharing > 100);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(deals_hold_each_sample_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

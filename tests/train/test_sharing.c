@@ -1,0 +1,127 @@
+// Shared prefixes change the work, and not the result.
+#include "support/ranks.h"
+
+#include "base/random.h"
+
+#include <math.h>
+
+#define SAME_LENGTHS "--max_length 200 --router_aux_loss_coef 0 --shuffle_dataset "
+
+static void append_ids(Text *line, uint64_t key, int64_t count, int64_t hidden) {
+    for (int64_t i = 0; i < count; i++)
+        text_printf(line, "%s%d", line->bytes[line->length - 1] == '[' ? "" : ", ",
+                    i < hidden ? -100 : (int)(random_bits(key, i) % 250));
+}
+
+// Three beginnings, of which one is trained, and a sample in five with its own. Some are equal.
+static const char *write_records(bool pairs) {
+    Text file = {0};
+    for (int i = 0; i < 24; i++) {
+        uint64_t key = i % 5 == 4 ? 100 + i : i % 3;
+        int64_t length = 40 + 25 * (i % 3);
+        for (int part = 0; part < (pairs ? 3 : 2); part++) {
+            static const char *const names[][3] = {{"input_ids", "labels"},
+                                                   {"prompt_ids", "chosen_ids", "rejected_ids"}};
+            text_printf(&file, "%s\"%s\": [", part ? "], " : "{", names[pairs][part]);
+            if (!pairs || part == 0)
+                append_ids(&file, key, length, part == 1 && i % 3 > 0 ? length : 0);
+            if (pairs && part > 0)
+                append_ids(&file, 7, i % 2 * 3, 0);
+            append_ids(&file, 200 + i % 21 + 50 * part * pairs, 1 + i % 21 * 2, 0);
+        }
+        text_append_string(&file, "]}\n");
+    }
+    const char *path = scratch_file(pairs ? "pairs.jsonl" : "samples.jsonl", text_string(&file));
+    text_free(&file);
+    return path;
+}
+
+static json_t *train(int ranks, const char *model, const char *flags, const char *more) {
+    static int number;
+    const char *run = scratch_path("run-%d", number++);
+    const char *data = write_records(strstr(flags, "--beta") != NULL);
+    use_ranks(ranks);
+    expect_run(firn_run("train " MODELS "/run.yaml --model_name_or_path %s --from_scratch "
+                        "--dataset_name %s --eval_dataset_name %s --max_steps 3 " SAME_LENGTHS
+                        "--per_device_train_batch_size 2 --gradient_accumulation_steps 6 %s %s "
+                        "--output_dir %s",
+                        divisible_model(model), data, data, flags, more, run),
+               0, "");
+    expect_planned_memory(run, ranks);
+    char *path = path_join(run, "metrics.jsonl");
+    json_t *lines = read_lines(path);
+    free(path);
+    return lines;
+}
+
+static void expect_less_work(json_t *shared, const json_t *plain) {
+    expect_same_steps(shared, plain, 1e-5, 1e-4);
+    for (size_t step = 0; step < json_array_size(plain); step++) {
+        const json_t *line = json_array_get(shared, step);
+        double tokens = number_at(json_array_get(plain, step), "computed_tokens");
+        assert_true(tokens == number_at(line, "tokens"));
+        assert_true(number_at(line, "computed_tokens") < 0.95 * tokens);
+    }
+    expect_close(number_at(json_array_get(shared, 2), "eval_loss"),
+                 number_at(json_array_get(plain, 2), "eval_loss"), 1e-5);
+    json_decref(shared);
+}
+
+TEST(every_kind_of_layer_and_objective_gives_the_same_steps) {
+    static const char *const cases[][2] = {{"llama", "--gradient_checkpointing"},
+                                           {"qwen3_5_moe", ""},
+                                           {"qwen3", "--packing --per_device_train_batch_size 1"},
+                                           {"qwen3_5", "--beta 0.2"}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        json_t *plain = train(1, cases[i][0], cases[i][1], "--share_prefixes false");
+        expect_less_work(train(1, cases[i][0], cases[i][1], ""), plain);
+        json_decref(plain);
+    }
+}
+
+TEST(ranks_share_too) {
+    json_t *plain = train(1, "qwen3_5", "", "--share_prefixes false");
+    expect_less_work(train(2, "qwen3_5", "", "--zero_stage 3 --gradient_accumulation_steps 3"),
+                     plain);
+    expect_less_work(train(4, "qwen3_5", "", "--tensor_parallel 2 --pipeline_parallel 2"), plain);
+    json_decref(plain);
+}
+
+TEST(a_balance_loss_keeps_samples_whole) {
+    json_t *lines = train(1, "qwen3_moe", "", "--router_aux_loss_coef 0.01");
+    assert_true(number_at(json_array_get(lines, 0), "computed_tokens") ==
+                number_at(json_array_get(lines, 0), "tokens"));
+    json_decref(lines);
+}
+
+TEST(data_and_plan_state_the_saving) {
+    json_t *lines = train(1, "llama", "", "--max_steps 2");
+    double tokens = 0;
+    double computed = 0;
+    for (size_t step = 0; step < 2; step++) {
+        tokens += number_at(json_array_get(lines, step), "tokens");
+        computed += number_at(json_array_get(lines, step), "computed_tokens");
+    }
+    for (int i = 0; i < 2; i++) {
+        Run run = firn_run(
+            "%s " MODELS "/run.yaml --model_name_or_path %s --dataset_name %s --json " SAME_LENGTHS
+            "--per_device_train_batch_size 2 --gradient_accumulation_steps 6",
+            i ? "plan" : "data", divisible_model("llama"), write_records(false));
+        json_t *answer = parse_lines(text_string(&run.out));
+        assert_true(fabs(number_at(json_array_get(answer, 0), "shared_prefix_saving") -
+                         (1 - computed / tokens)) < 0.01);
+        json_decref(answer);
+        run_free(&run);
+    }
+    json_decref(lines);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_kind_of_layer_and_objective_gives_the_same_steps),
+        cmocka_unit_test(ranks_share_too),
+        cmocka_unit_test(a_balance_loss_keeps_samples_whole),
+        cmocka_unit_test(data_and_plan_state_the_saving),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -90,7 +90,7 @@ typedef struct {
     char *table, *calibrate, *output, *launcher;
     int64_t trials, trial_steps;
     double trial_timeout; // seconds
-    bool is_trial;
+    bool is_trial, profile;
 
     char *roles, *base_url, *api_key_env;
     int64_t concurrency, max_retries, shards, shard;

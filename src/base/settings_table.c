@@ -180,6 +180,8 @@ const Setting settings_table[] = {
      "Save and exit with 75 before this much time has passed: 90 (seconds), 45m, 1h30m, "
      "38:00:00 or 1-14:00:00."},
 
+    {FIELD(profile, BOOL), COMMAND_TRAIN, "false",
+     "Time each operation, and print a table at the end. This slows a GPU."},
     {FIELD(is_trial, BOOL), COMMAND_TRAIN, "false",
      "Only time the steps, as tune does: evaluate nothing, and save neither checkpoints nor a "
      "result."},

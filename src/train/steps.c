@@ -225,7 +225,14 @@ static bool advance(Trainer *trainer, Pace *pace, Error *error) {
         return false;
     }
     Step step;
-    if (!take_step(trainer, &step, error))
+    bool is_timed = trainer->settings->profile && pace->steps > 0; // the first compiles kernels
+    stream_watch(trainer->engine.stream, is_timed ? profile_note : NULL, &trainer->profile);
+    double began = clock_seconds();
+    bool took = take_step(trainer, &step, error);
+    stream_watch(trainer->engine.stream, NULL, NULL);
+    trainer->profile.steps += is_timed;
+    trainer->profile.seconds += is_timed ? clock_seconds() - began : 0;
+    if (!took)
         return false;
     bool evaluates = evaluation_is_due(trainer, trainer->step);
     bool logs = evaluates ||

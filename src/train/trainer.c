@@ -296,6 +296,11 @@ bool train_run(Settings *settings, Mesh *mesh, json_t **result, Error *error) {
     bool ok = run_folder_open(&trainer.folder, mesh, settings->output_dir, error) &&
               keep_date(mesh, settings, trainer.folder.settings, error) &&
               run(&trainer, result, error);
+    if (ok && settings->profile && trainer.engine.model && mesh_leads(mesh)) {
+        NumberType type = trainer.engine.model->type;
+        engine_detach(&trainer.engine);
+        profile_print(&trainer.profile, trainer.engine.device, type);
+    }
     json_decref(trainer.identity);
     metrics_close(&trainer.metrics);
     engine_close(&trainer.engine);

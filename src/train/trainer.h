@@ -5,6 +5,7 @@
 #include "train/energy.h"
 #include "train/feed.h"
 #include "train/metrics.h"
+#include "train/profile.h"
 #include "train/reference.h"
 #include "train/run_folder.h"
 #include "train/schedule.h"
@@ -29,6 +30,7 @@ typedef struct {
     Engine engine;
     Metrics metrics;
     Energy energy;
+    Profile profile;
     json_t *identity;
     int64_t step, saved_step; // the last that was taken, and that a checkpoint holds
     double loss, eval_loss;   // of that step; NaN where it wasn't measured

@@ -172,7 +172,7 @@ const Setting settings_table[] = {
     {FIELD(save_total_limit, INTEGER), TRAIN, "0", "Checkpoints to keep; 0 keeps all.",
      .high = 1e9},
     {FIELD(save_dtype, STRING), TRAIN | MERGE, "float32",
-     "The type of the result's weights; float16 only for merge.",
+     "The type of the result's weights. merge defaults to the base's, and also takes float16.",
      .choices = "float32 bfloat16 float16"},
     {FIELD(max_shard_size, BYTES), TRAIN | MERGE, "5GB",
      "Larger weights are saved as several files, which several ranks write at once."},

@@ -298,8 +298,10 @@ bool train_run(Settings *settings, Mesh *mesh, json_t **result, Error *error) {
               run(&trainer, result, error);
     if (ok && settings->profile && trainer.engine.model && mesh_leads(mesh)) {
         NumberType type = trainer.engine.model->type;
+        Device *device = trainer.engine.device;
         engine_detach(&trainer.engine);
-        profile_print(&trainer.profile, trainer.engine.device, type);
+        profile_print(&trainer.profile, device, type);
+        device_close(device);
     }
     json_decref(trainer.identity);
     metrics_close(&trainer.metrics);

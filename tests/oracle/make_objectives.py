@@ -69,7 +69,9 @@ def distil(name, with_adapter, teacher_name, samples):
             ids, labels = torch.tensor([sample["input_ids"]]), torch.tensor(sample["labels"][1:])
             own.append(model(input_ids=ids, use_cache=False).logits[0, :-1][labels != -100])
             with torch.no_grad():
-                taught.append(teacher(input_ids=ids, use_cache=False).logits[0, :-1][labels != -100])
+                taught.append(
+                    teacher(input_ids=ids, use_cache=False).logits[0, :-1][labels != -100]
+                )
             targets.append(labels[labels != -100])
         logs = [(torch.cat(logits) / TEMPERATURE).log_softmax(-1) for logits in (own, taught)]
         divergence = torch.nn.functional.kl_div(*logs, log_target=True, reduction="batchmean")

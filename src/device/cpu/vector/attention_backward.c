@@ -209,7 +209,7 @@ static void meet_heirs(const Job *job, const Room *room, int64_t kv_head, Block 
     Segment segment = block.segment;
     int64_t round = job->round - job->own_rounds;
     int64_t rounds = rounds_with_heirs(segment);
-    if (round >= rounds)
+    if (rounds == 0 || round >= rounds)
         return;
     int64_t first = segment.end + ((block.first - segment.first) / BLOCK + round) % rounds * BLOCK;
     int64_t end = size_min(first + BLOCK, segment.heirs_end);

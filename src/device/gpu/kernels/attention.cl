@@ -4,7 +4,7 @@
 // owns queries for the output and for d_q, and keys for d_k and d_v, so each result has one writer.
 //
 // The host defines ROLE, a sum of the flags below; HEAD, the head size rounded up; and OTHERS, the
-// tokens of a block.
+// tokens of a block, at most 64.
 
 #define FOR_OUT 1
 #define FOR_D_Q 2
@@ -91,18 +91,30 @@ FUNCTION Own all_tokens(i64 first, i64 last, i64 tokens, View starts, View famil
     return all;
 }
 
-#define OTHER_OF(part, i) (first + (part)*TILE + along_of(LANE, i))
-#define MEETS(part, i) meets(&own[OWN_SLOT(i)], OTHER_OF(part, i), limit)
+#define OTHER_OF(part, i) ((part)*TILE + along_of(LANE, i))
+#define MEETS(part, i) (met[OWN_SLOT(i)] >> OTHER_OF(part, i) & 1)
+
+#if OTHERS > 32
+typedef u64 Bits;
+#else
+typedef u32 Bits;
+#endif
+
+// A bit for each of a block's tokens from `first` on that lies before `end`.
+FUNCTION Bits bits_before(int end, int first) {
+    return end <= first ? 0 : end - first >= OTHERS ? ~(Bits)0 : ((Bits)1 << (end - first)) - 1;
+}
 
 // A block of a prefix ends at `limit`; what follows has its own turn.
-FUNCTION bool meets(const Own *own, int other, int limit) {
-    return (other < limit) & (((other >= own->low) & (other < own->high)) |
-                              ((other >= own->prefix_low) & (other < own->prefix_high)));
+FUNCTION Bits tokens_met(const Own *own, int first, int limit) {
+    return bits_before(limit, first) &
+           (bits_before(own->high, first) ^ bits_before(own->low, first) ^
+            bits_before(own->prefix_high, first) ^ bits_before(own->prefix_low, first));
 }
 
 // Turns the scores into weights, and shrinks what was summed under a lower maximum.
-FUNCTION void update_softmax(Own *own, Sums *scores, Sums *result, int first, int limit,
-                             float scale, i64 head_size, SHARED float *spare) {
+FUNCTION void update_softmax(Own *own, Sums *scores, Sums *result, const Bits *met, float scale,
+                             i64 head_size, SHARED float *spare) {
     float largest[OWNS];
     EACH(slot, OWNS)
         largest[slot] = own[slot].largest;
@@ -184,7 +196,9 @@ KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums
     for (int turn = 0; turn < blocks * (OWNS_KEYS ? group : 1); turn++) {
         int block = turn % blocks - prefix_blocks;
         int first = block < 0 ? all.prefix_low + turn % blocks * OTHERS : all.low + block * OTHERS;
-        int limit = block < 0 ? all.prefix_high : all.high;
+        Bits met[OWNS];
+        EACH(slot, OWNS)
+            met[slot] = tokens_met(&own[slot], first, block < 0 ? all.prefix_high : all.high);
         i64 head = OWNS_KEYS ? GROUP_Y * group + turn / blocks : GROUP_Y / group;
         Pair others = pair_of(OWNS_KEYS ? q : k, OWNS_KEYS ? d_out : v, head, head_size,
                               other_blocks, OTHERS);
@@ -198,13 +212,13 @@ KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums
         Sums weights[PARTS];
         meet(weights, mine.first, mine.first_block, others.first_block, head_size);
 #if ROLE == FOR_OUT
-        update_softmax(own, weights, result, first, limit, scale, head_size, spare);
+        update_softmax(own, weights, result, met, scale, head_size, spare);
         mix(result, weights, others.second_block, head_size, spare);
 #else
         EACH(part, PARTS)
             EACH(i, HELD) {
                 float log_sum =
-                    OWNS_KEYS ? of_others[0][OTHER_OF(part, i) - first] : own[OWN_SLOT(i)].log_sum;
+                    OWNS_KEYS ? of_others[0][OTHER_OF(part, i)] : own[OWN_SLOT(i)].log_sum;
                 weights[part].at[i] =
                     MEETS(part, i) ? exp(scale * weights[part].at[i] - log_sum) : 0;
             }
@@ -217,7 +231,7 @@ KERNEL attention(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(d_out), TENSOR(log_sums
         EACH(part, PARTS)
             EACH(i, HELD) {
                 float mean =
-                    OWNS_KEYS ? of_others[1][OTHER_OF(part, i) - first] : own[OWN_SLOT(i)].expected;
+                    OWNS_KEYS ? of_others[1][OTHER_OF(part, i)] : own[OWN_SLOT(i)].expected;
                 d_scores[part].at[i] =
                     MEETS(part, i) ? scale * weights[part].at[i] * (d_scores[part].at[i] - mean)
                                    : 0;

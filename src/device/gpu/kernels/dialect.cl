@@ -37,15 +37,17 @@ typedef ulong u64;
 
 typedef long long i64;
 typedef unsigned long long u64;
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY __shared__
 #if defined(FIRN_CUDA)
+// Without the 1, the compiler spills registers to fit more groups on a multiprocessor.
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
 #define SHARED_ARENA(name) extern __shared__ float4 name[] // a fixed one would end at 48 KiB
 #define native_shuffle(value, mask) __shfl_xor_sync(0xFFFFFFFFU, value, mask)
 #else
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
 #define SHARED_ARENA(name) __shared__ float4 name[ARENA_BYTES / 16]
 #define native_shuffle(value, mask) __shfl_xor(value, mask)
 #endif

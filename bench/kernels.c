@@ -1,4 +1,5 @@
-// Times the CPU's matrix products and attention on the shapes of SmolLM2-135M at 1,024 tokens.
+// Times the CPU's matrix products and attention on the shapes of SmolLM2-135M at 1,024 tokens, and
+// the delta rule with Qwen3.5's head size.
 // Usage: kernels [bf16|f32] [THREADS]
 #include "base/alloc.h"
 #include "base/console.h"
@@ -80,6 +81,21 @@ static void time_product(Device *device, NumberType type, const ProductCase *tes
     report(stream, test->name, &op);
 }
 
+// On one sample. The inputs end with an absent tensor.
+static void time_passes(Device *device, const Op *forward, const Op *backward, Tensor sample_starts,
+                        const Tensor *inputs) {
+    static const int32_t starts[] = {0, TOKENS};
+    Stream *stream = device_stream(device);
+    stream_run(stream, forward);
+    stream_run(stream, backward);
+    INVARIANT(device_commit(device, &(Error){0}));
+    op_upload(stream, (UploadArgs){sample_starts, starts});
+    for (; tensor_exists(*inputs); inputs++)
+        randomise(stream, *inputs);
+    report(stream, op_name(forward->kind), forward);
+    report(stream, op_name(backward->kind), backward);
+}
+
 static void time_attention(Device *device, NumberType type) {
     Tensor wide[4];
     Tensor narrow[4];
@@ -100,24 +116,34 @@ static void time_attention(Device *device, NumberType type) {
     Op forward = {OP_ATTENTION, .attention = args};
     Op backward = {OP_ATTENTION_BACKWARD,
                    .attention_backward = {args, wide[2], wide[3], narrow[2], narrow[3]}};
-    Stream *stream = device_stream(device);
-    stream_run(stream, &forward);
-    stream_run(stream, &backward);
-    INVARIANT(device_commit(device, &(Error){0}));
-    static const int32_t starts[] = {0, TOKENS};
-    op_upload(stream, (UploadArgs){args.sample_starts, starts});
-    for (int i = 0; i < 3; i++) {
-        randomise(stream, wide[i]);
-        randomise(stream, narrow[i]);
+    time_passes(device, &forward, &backward, args.sample_starts,
+                (Tensor[]){wide[0], wide[2], narrow[0], narrow[1], {0}});
+}
+
+static void time_delta_rule(Device *device, NumberType type) {
+    enum { SIZE = 128, KEY_HEADS = 6, VALUE_HEADS = 12 };
+    Tensor keys[4];
+    Tensor values[4];
+    for (int i = 0; i < 4; i++) {
+        keys[i] = take(device, type, TOKENS, KEY_HEADS * SIZE, false);
+        values[i] = take(device, type, TOKENS, VALUE_HEADS * SIZE, false);
     }
-    report(stream, "attention", &forward);
-    report(stream, "attention, backward", &backward);
+    DeltaRuleArgs args = {keys[0],          keys[1],
+                          values[0],        take(device, TYPE_F32, TOKENS, 2 * VALUE_HEADS, false),
+                          values[1],        take(device, TYPE_I32, 2, 1, false),
+                          .key_size = SIZE, .longest = TOKENS};
+    Op forward = {OP_DELTA_RULE, .delta_rule = args};
+    Op backward = {OP_DELTA_RULE_BACKWARD,
+                   .delta_rule_backward = {args, values[2], keys[2], keys[3], values[3],
+                                           take(device, TYPE_F32, TOKENS, 2 * VALUE_HEADS, false)}};
+    time_passes(device, &forward, &backward, args.sample_starts,
+                (Tensor[]){keys[0], keys[1], values[0], values[2], {0}});
 }
 
 int main(int count, char **arguments) {
     NumberType type = count > 1 && strcmp(arguments[1], "f32") == 0 ? TYPE_F32 : TYPE_BF16;
     int threads = count > 2 ? (int)size_max(strtol(arguments[2], NULL, 10), 1) : 2;
-    for (int64_t i = 0; i <= COUNT_OF(products); i++) {
+    for (int64_t i = 0; i < COUNT_OF(products) + 2; i++) {
         Error error;
         Device *device = device_open((DeviceRequest){"cpu", threads}, &error);
         if (!device) {
@@ -129,7 +155,7 @@ int main(int count, char **arguments) {
         if (i < COUNT_OF(products))
             time_product(device, type, &products[i]);
         else
-            time_attention(device, type);
+            (i == COUNT_OF(products) ? time_attention : time_delta_rule)(device, type);
         device_close(device);
     }
     return 0;

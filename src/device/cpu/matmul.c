@@ -11,9 +11,9 @@
 enum {
     BLOCK_WORDS = 384, // of depth; with BLOCK_COLS, a right operand that stays in the L2 cache
     BLOCK_COLS = 256,
-    BLOCK_ROWS = 1032,       // where `a` is read in place
-    PACKED_BLOCK_ROWS = 264, // where it is packed
-    ROW_STEP = 12,           // what every register block divides
+    BLOCK_ROWS = 1056,
+    STRIP_ROWS = 96, // of `a`, packed at a time: little beside the right operand in that cache
+    ROW_STEP = 12,   // what every register block divides
     FEW_ROWS = 4,
     DOT_COLS = 128,
     THIN = 96, // a product with a smaller side is bound by memory, not by arithmetic
@@ -38,7 +38,7 @@ typedef struct {
 
 static Room carve_room(CpuCarver *carver) {
     Room room;
-    room.left = cpu_carve(carver, tile_room(PACKED_BLOCK_ROWS, BLOCK_WORDS, TYPE_F32));
+    room.left = cpu_carve(carver, tile_room(STRIP_ROWS, BLOCK_WORDS, TYPE_F32));
     room.right = cpu_carve(carver, tile_room(BLOCK_COLS, BLOCK_WORDS, TYPE_F32));
     room.sums = cpu_carve_matrix(carver, TYPE_F32, BLOCK_ROWS, BLOCK_COLS + TILE_SIDE);
     return room;
@@ -70,20 +70,24 @@ static void block_task(const void *data, int64_t task, char *memory) {
     Matrix sums = matrix_part(room.sums, 0, c.rows, 0, c.cols);
     for (int64_t first = 0; first == 0 || first < job->depth; first += job->depth_step) {
         int64_t depth = size_min(job->depth_step, job->depth - first);
-        Matrix a = args->a_transposed ? matrix_part(job->a, first, depth, row, c.rows)
-                                      : matrix_part(job->a, row, c.rows, first, depth);
         Matrix b = args->b_transposed ? matrix_part(job->b, col, c.cols, first, depth)
                                       : matrix_part(job->b, first, depth, col, c.cols);
         bool direct = !job->sums_aside;
-        job->tiles->multiply(
-            &(TileProduct){.c = direct ? c : sums,
-                           .left = job->tiles->left(a, args->a_transposed, job->type, room.left),
-                           .right = job->tiles->right(b, args->b_transposed, job->type, room.right),
-                           .type = job->type,
-                           .depth = tile_words(depth, job->type),
-                           .bias = direct && first == 0 ? bias_from(job, col) : NULL,
-                           .scale = direct ? args->scale : 1,
-                           .accumulate = first > 0 || (direct && args->accumulate)});
+        TileProduct product = {.right =
+                                   job->tiles->right(b, args->b_transposed, job->type, room.right),
+                               .type = job->type,
+                               .depth = tile_words(depth, job->type),
+                               .bias = direct && first == 0 ? bias_from(job, col) : NULL,
+                               .scale = direct ? args->scale : 1,
+                               .accumulate = first > 0 || (direct && args->accumulate)};
+        for (int64_t done = 0; done < c.rows; done += STRIP_ROWS) {
+            product.c = matrix_rows(direct ? c : sums, done, STRIP_ROWS);
+            int64_t rows = product.c.rows;
+            Matrix a = args->a_transposed ? matrix_part(job->a, first, depth, row + done, rows)
+                                          : matrix_part(job->a, row + done, rows, first, depth);
+            product.left = job->tiles->left(a, args->a_transposed, job->type, room.left);
+            job->tiles->multiply(&product);
+        }
     }
     if (job->sums_aside)
         job->tiles->finish(&c, &sums, args->scale, bias_from(job, col), args->accumulate);
@@ -92,8 +96,7 @@ static void block_task(const void *data, int64_t task, char *memory) {
 // Picks the blocks with which the busiest thread ends first. Costs are in multiplications for each
 // unit of depth: fetching and packing an element takes as long as a dozen of them.
 static void choose_blocks(Job *job, int threads) {
-    int64_t most_rows = job->packs_left ? PACKED_BLOCK_ROWS : BLOCK_ROWS;
-    int64_t fewest = size_divide_up(job->c.rows, most_rows);
+    int64_t fewest = size_divide_up(job->c.rows, BLOCK_ROWS);
     double best = INFINITY;
     for (int64_t cols = BLOCK_COLS; cols > 0; cols -= TILE_PANEL)
         for (int64_t parts = fewest; parts < fewest + threads; parts++) {

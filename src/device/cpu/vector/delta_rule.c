@@ -29,19 +29,29 @@ Chunk chunk_carve(const DeltaHeads *heads, CpuCarver *carver, int64_t head, int6
 void chunk_multiply(const Chunk *chunk, Matrix c, Matrix a, Matrix b, int form) {
     const Tiles *tiles = chunk->heads->tiles;
     NumberType type = HAS_BF16 && a.type == b.type ? a.type : TYPE_F32;
-    tiles->multiply(
-        &(TileProduct){.c = c,
-                       .left = tiles->left(a, form & LEFT_TRANSPOSED, type, chunk->left),
-                       .right = tiles->right(b, form & RIGHT_TRANSPOSED, type, chunk->right),
-                       .type = type,
-                       .depth = tile_words(form & LEFT_TRANSPOSED ? a.rows : a.cols, type),
-                       .scale = 1,
-                       .accumulate = form & ADDED});
+    // With so few rows in c, packing b would take a third as long as the product.
+    bool in_place = !(form & RIGHT_TRANSPOSED) && b.type == TYPE_F32 && b.cols % LANES == 0;
+    tiles->multiply(&(TileProduct){
+        .c = c,
+        .left = tiles->left(a, form & LEFT_TRANSPOSED, type, chunk->left),
+        .right = in_place ? (TileOperand){b.data, b.pitch, PANEL_COLS * TILE_WORD}
+                          : tiles->right(b, form & RIGHT_TRANSPOSED, type, chunk->right),
+        .type = type,
+        .depth = tile_words(form & LEFT_TRANSPOSED ? a.rows : a.cols, type),
+        .scale = 1,
+        .accumulate = form & ADDED});
 }
 
 void chunk_scale(Matrix to, Matrix from, const float *factors, float sign) {
-    for (int64_t row = 0; row < to.rows; row++)
-        row_scale(row_in(to, row), row_in(from, row), factors ? sign * factors[row] : sign, false);
+    bool plain = to.type == TYPE_F32 && from.type == TYPE_F32 && to.cols % LANES == 0;
+    for (int64_t row = 0; row < to.rows; row++) {
+        float factor = factors ? sign * factors[row] : sign;
+        if (!plain)
+            row_scale(row_in(to, row), row_in(from, row), factor, false);
+        for (int64_t col = 0; plain && col < to.cols; col += LANES)
+            floats_store(matrix_floats(to, row) + col,
+                         factor * floats_load(matrix_floats(from, row) + col));
+    }
 }
 
 static void read_gates(Chunk *chunk) {

@@ -13,6 +13,7 @@ typedef struct {
     Matrix scores, d_scores, d_overlaps, symmetric; // [tokens, tokens]
     Matrix d_out, d_changes, d_missed;              // [tokens, values]
     Matrix d_q, d_k;                                // [tokens, keys]
+    char *flipped;                                  // room for the state's transpose
     float d_sums[CHUNK], d_strengths[CHUNK];
 } Gradients;
 
@@ -27,6 +28,7 @@ static Gradients carve_gradients(const Chunk *chunk, CpuCarver *carver) {
     d.d_missed = chunk_carve_rows(chunk, carver, chunk->heads->values);
     d.d_q = chunk_carve_rows(chunk, carver, chunk->heads->keys);
     d.d_k = chunk_carve_rows(chunk, carver, chunk->heads->keys);
+    d.flipped = cpu_carve(carver, tile_room(chunk->heads->values, chunk->heads->keys, TYPE_F32));
     return d;
 }
 
@@ -67,25 +69,25 @@ static void through_state(const Chunk *chunk, Gradients *d, Matrix state, Matrix
         d->d_sums[last] += row_dot(row_in(d_state, row), row_in(state, row));
 }
 
-static void through_output(const Chunk *chunk, Gradients *d, Matrix state, Matrix d_state) {
+static void through_output(const Chunk *chunk, Gradients *d, Matrix flipped, Matrix d_state) {
     chunk_multiply(chunk, d->d_changes, d->scores, d->d_out, LEFT_TRANSPOSED | ADDED);
     chunk_multiply(chunk, d->d_scores, d->d_out, chunk->changes, RIGHT_TRANSPOSED);
     chunk_scale(chunk->work, d->d_out, chunk->kept, 1);
-    chunk_multiply(chunk, d->d_q, chunk->work, state, RIGHT_TRANSPOSED);
+    chunk_multiply(chunk, d->d_q, chunk->work, flipped, PLAIN);
     chunk_multiply(chunk, d_state, chunk->q, chunk->work, LEFT_TRANSPOSED | ADDED);
     for (int64_t t = 0; t < chunk->tokens; t++)
         d->d_sums[t] += row_dot(row_in(d->d_q, t), row_in(chunk->q, t));
 }
 
 // Leaves minus the gradient of A in d_overlaps, and that of V in d_missed.
-static void through_solution(const Chunk *chunk, Gradients *d, Matrix state, Matrix d_state) {
+static void through_solution(const Chunk *chunk, Gradients *d, Matrix flipped, Matrix d_state) {
     chunk_multiply(chunk, d->d_missed, chunk->inverse, d->d_changes, LEFT_TRANSPOSED);
     chunk_multiply(chunk, d->d_overlaps, d->d_missed, chunk->changes, RIGHT_TRANSPOSED);
     for (int64_t t = 0; t < chunk->tokens; t++)
         d->d_strengths[t] = row_dot(row_in(d->d_missed, t), row_in(chunk->missed, t));
     chunk_scale(d->d_missed, d->d_missed, chunk->strengths, 1);
     chunk_scale(chunk->work, d->d_missed, chunk->kept, -1);
-    chunk_multiply(chunk, d->d_k, chunk->work, state, RIGHT_TRANSPOSED | ADDED);
+    chunk_multiply(chunk, d->d_k, chunk->work, flipped, ADDED);
     chunk_multiply(chunk, d_state, chunk->k, chunk->work, LEFT_TRANSPOSED | ADDED);
     for (int64_t t = 0; t < chunk->tokens; t++)
         d->d_sums[t] += row_dot(row_in(chunk->work, t), row_in(chunk->recalled, t));
@@ -166,8 +168,10 @@ static void segment_backward(const Job *job, int64_t head, Segment segment, Matr
         chunk_scores(&chunk, d.scores);
         chunk_scale(d.d_out, chunk_part(&chunk, job->args->d_out, head, heads->values), NULL, 1);
         through_state(&chunk, &d, state, d_state);
-        through_output(&chunk, &d, state, d_state);
-        through_solution(&chunk, &d, state, d_state);
+        Matrix flipped = {d.flipped, TYPE_F32, heads->values, heads->keys,
+                          heads->tiles->left(state, true, TYPE_F32, d.flipped).pitch};
+        through_output(&chunk, &d, flipped, d_state);
+        through_solution(&chunk, &d, flipped, d_state);
         through_squares(&chunk, &d);
         store_gradients(job, &chunk, &d);
     }

@@ -9,6 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FIRN = os.environ.get("FIRN", str(Path(__file__).resolve().parents[1] / "build" / "firn"))
+PEER_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 @dataclass
@@ -29,6 +34,8 @@ def anonymous_bytes(process: int) -> int:
 def measure(command: list[str]) -> Measured:
     # A limit on BLAS threads would hold back only the peer.
     environment = {key: value for key, value in os.environ.items() if "OPENBLAS" not in key}
+    if environment.get("FIRN_CPU_ISA") == "avx2":
+        environment |= PEER_AVX2
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=output, stderr=log, env=environment)

@@ -43,12 +43,12 @@ def compare_with_itself(shape: str, path: Path) -> None:
             dataset_name=path,
             per_device_train_batch_size=4,
             gradient_accumulation_steps=4,
-            max_steps=2,
+            max_steps=1,
             share_prefixes=shares,
             **LORA,
         )
         step = steps[0]
-        seconds[shares] = min(step["step_seconds"] for step in steps)
+        seconds[shares] = step["step_seconds"]
         print(
             f"share_prefixes {shares!s:5} {seconds[shares]:6.2f} s a step, "
             f"loss {step['loss']:.5f}, grad_norm {step['grad_norm']:.5f}"

@@ -8,7 +8,7 @@ import time
 
 import peft
 import torch
-import transformers
+from peer import create_model
 from shapes import EXPERT_STACKS, LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
 
 
@@ -23,11 +23,8 @@ def main() -> None:
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
 
-    # Pure bf16, adapters too: PyTorch's fastest setting, though firn keeps float32 master weights.
-    config = transformers.AutoConfig.for_model(**SHAPES[options.shape])
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.bfloat16, attn_implementation="sdpa"
-    ).train()
+    model = create_model(options.shape).train()
+    vocabulary = model.config.vocab_size
     if options.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if options.lora:
@@ -58,7 +55,7 @@ def main() -> None:
 
     seconds = []
     for _ in range(options.steps):
-        batches = torch.randint(config.vocab_size, (options.accumulation, 1, options.tokens))
+        batches = torch.randint(vocabulary, (options.accumulation, 1, options.tokens))
         batches = batches.to(options.device)
         start = time.perf_counter()
         for number, ids in enumerate(batches, 1):

@@ -13,6 +13,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peer import DTYPE, create_model
 from shapes import LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
 
 # By name, so that the type check needs neither.
@@ -33,10 +34,7 @@ def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., A
 def train(options: argparse.Namespace, folder: str) -> dict[str, list[float]]:
     steps: list[float] = []
     reference: list[float] = []
-    config = transformers.AutoConfig.for_model(**SHAPES[options.shape])
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.bfloat16, attn_implementation="sdpa"
-    )
+    model = create_model(options.shape)
     if options.compile:
         for block in model.model.layers:
             block.forward = torch.compile(block.forward)
@@ -50,7 +48,7 @@ def train(options: argparse.Namespace, folder: str) -> dict[str, list[float]]:
         args=trl.DPOConfig(
             folder,
             use_cpu=True,
-            bf16=False,  # no autocast: the weights themselves are bf16
+            bf16=False,
             gradient_checkpointing=False,
             precompute_ref_log_probs=options.precompute,
             per_device_train_batch_size=options.batch,
@@ -67,7 +65,7 @@ def train(options: argparse.Namespace, folder: str) -> dict[str, list[float]]:
             r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
         ),
     )
-    trainer.model.to(torch.bfloat16)  # the adapters too, as in torch_steps.py
+    trainer.model.to(DTYPE)
     clock = transformers.TrainerCallback()
     clock.on_step_begin = lambda *_, **__: steps.append(-time.perf_counter())
     clock.on_step_end = lambda *_, **__: steps.append(steps.pop() + time.perf_counter())

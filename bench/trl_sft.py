@@ -11,6 +11,7 @@ from importlib import import_module
 import peft
 import torch
 import transformers
+from peer import DTYPE, create_model
 from shapes import LEARNING_RATE, LORA_ALPHA, LORA_RANK, SHAPES
 
 # By name, so that the type check needs neither.
@@ -21,10 +22,7 @@ WARM_UP_CHATS = 3  # which compile, and aren't counted
 
 
 def seconds_a_chat(options: argparse.Namespace, folder: str) -> float:
-    config = transformers.AutoConfig.for_model(**SHAPES[options.shape])
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.bfloat16, attn_implementation="sdpa"
-    )
+    model = create_model(options.shape)
     if options.compile:
         for block in model.model.layers:
             block.forward = torch.compile(block.forward, dynamic=True)
@@ -35,7 +33,7 @@ def seconds_a_chat(options: argparse.Namespace, folder: str) -> float:
         args=trl.SFTConfig(
             folder,
             use_cpu=True,
-            bf16=False,  # no autocast: the weights themselves are bf16
+            bf16=False,
             gradient_checkpointing=False,
             per_device_train_batch_size=1,
             gradient_accumulation_steps=128,
@@ -53,7 +51,7 @@ def seconds_a_chat(options: argparse.Namespace, folder: str) -> float:
             r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
         ),
     )
-    trainer.model.to(torch.bfloat16)  # the adapters too, as in torch_steps.py
+    trainer.model.to(DTYPE)
     ends: list[float] = []
     clock = transformers.TrainerCallback()
     clock.on_substep_end = clock.on_step_end = lambda *_, **__: ends.append(time.perf_counter())

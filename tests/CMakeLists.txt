@@ -31,3 +31,17 @@ endforeach()
 
 add_executable(write_kernels gpu/write_kernels.c)
 target_link_libraries(write_kernels PRIVATE firn_core)
+
+add_library(fault_injector MODULE faults/inject.c)
+target_compile_options(fault_injector PRIVATE -U_FORTIFY_SOURCE -fno-sanitize=all)
+target_compile_definitions(test_faults PRIVATE FIRN_INJECTOR="$<TARGET_FILE:fault_injector>")
+add_dependencies(test_faults fault_injector)
+
+# Without libFuzzer, each of its targets runs on its seeds.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.c)
+foreach(source ${fuzz_sources})
+  string(REGEX REPLACE ".*/fuzz_(.*)\\.c" "\\1" name ${source})
+  add_executable(seeds_${name} ${source} fuzz/seeds.c)
+  target_link_libraries(seeds_${name} PRIVATE firn_test_support)
+  add_test(NAME seeds_${name} COMMAND seeds_${name} ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds/${name})
+endforeach()

@@ -9,6 +9,11 @@ static _Noreturn void out_of_memory(void) {
     _exit(ERROR_RUNTIME);
 }
 
+void alloc_insist(bool succeeded) {
+    if (!succeeded)
+        out_of_memory();
+}
+
 static size_t checked_bytes(int64_t count, size_t item_size) {
     int64_t bytes = 0;
     if (!size_multiply(count, (int64_t)item_size, &bytes))

@@ -9,6 +9,8 @@
 
 #define COUNT_OF(array) ((int64_t)(sizeof(array) / sizeof((array)[0])))
 
+// For the result of a library call that fails only for want of memory.
+void alloc_insist(bool succeeded);
 void *alloc_zeroed(int64_t count, size_t item_size) __attribute__((returns_nonnull));
 void *alloc_resize(void *items, int64_t count, size_t item_size) __attribute__((returns_nonnull));
 // Returns `items`, moved if need be, with room for `needed` of them. Capacity grows geometrically.

@@ -16,6 +16,7 @@
 #include <xxhash.h>
 
 static bool fail_read(const char *path, Error *error) {
+    alloc_insist(errno != ENOMEM);
     return fail_input(error, "%s: cannot read it: %s. Check the path and its permissions.", path,
                       strerror(errno));
 }
@@ -94,6 +95,7 @@ bool file_hash(const char *path, uint64_t *hash, int64_t *size, Error *error) {
     if (descriptor < 0)
         return fail_read(path, error);
     XXH3_state_t *state = XXH3_createState();
+    alloc_insist(state);
     char *block = alloc_resize(NULL, BLOCK_BYTES, 1);
     ssize_t got = 0;
     XXH3_64bits_reset(state);
@@ -240,12 +242,14 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
 bool path_remove(const char *path, Error *error) {
     if (nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT)
         return true;
+    alloc_insist(errno != ENOMEM);
     return fail_runtime(error, "%s: cannot remove it: %s. Check its permissions.", path,
                         strerror(errno));
 }
 
 char *path_absolute(const char *path) {
     char *resolved = realpath(*path ? path : ".", NULL);
+    alloc_insist(resolved || errno != ENOMEM);
     if (resolved || !*path || strcmp(path, "/") == 0)
         return resolved ? resolved : alloc_string("/");
     const char *slash = strrchr(path, '/');

@@ -3,6 +3,5 @@
 
 #include <stdint.h>
 
-// Both sort the values, and give NaN for none.
-double numbers_quantile(double *values, int64_t count, double share);
+// Sorts the values, and gives NaN for none.
 double numbers_median(double *values, int64_t count);

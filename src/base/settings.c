@@ -26,6 +26,7 @@ void settings_defaults(Settings *settings) {
 void settings_free(Settings *settings) {
     for (const Setting *setting = settings_table; setting->name; setting++)
         setting_release(setting, settings);
+    free(settings->run_file);
     string_list_free(&settings->command);
     string_list_free(&settings->inputs);
     json_decref(settings->given);
@@ -87,7 +88,8 @@ static bool apply_foreign(Settings *settings, const ForeignKey *key, const Entry
         return false;
     }
     if (!key->harmless && !settings_given(settings, key->name) && !settings->for_pytorch)
-        console_notice("%s has no effect in firn", key->name);
+        console_notice("%s has no effect in firn%s%s", key->name, key->remedy ? "; " : "",
+                       key->remedy ? key->remedy : "");
     const char *value = entry->values.count == 1 && !entry->null ? entry->values.items[0] : NULL;
     json_object_set_new(settings->given, key->name, value ? json_from_string(value) : json_null());
     return true;
@@ -122,6 +124,10 @@ bool settings_set(Settings *settings, const char *key, const char *value, Error 
     bool ok = apply(settings, &entry, error);
     string_list_free(&entry.values);
     return ok;
+}
+
+void settings_suggest(Settings *settings, const char *key, const char *value) {
+    INVARIANT(settings_given(settings, key) || settings_set(settings, key, value, &(Error){0}));
 }
 
 static char *normal_key(const char *key, size_t length) {
@@ -202,7 +208,7 @@ static bool read_run_file(Settings *settings, const char *path, Error *error) {
     if (ok && source.length > LARGEST_RUN_FILE)
         ok = fail_input(error, "%s: too large for a run file. Data goes in --dataset_name.", path);
     yaml_parser_t parser;
-    yaml_parser_initialize(&parser);
+    alloc_insist(yaml_parser_initialize(&parser));
     yaml_parser_set_input_string(&parser, (const unsigned char *)text_string(&source),
                                  (size_t)source.length);
     StringList seen = {0};
@@ -232,6 +238,18 @@ static bool is_run_file(const char *argument) {
     return string_ends_with(argument, ".yaml") || string_ends_with(argument, ".yml");
 }
 
+static bool takes_truth(const Setting *setting) {
+    return setting && (setting->kind == SETTING_BOOL || setting->kind == SETTING_SWITCH);
+}
+
+// As transformers' parser spells false: --no_packing.
+static bool is_negated(const char *key) {
+    if (!string_starts_with(key, "no_"))
+        return false;
+    key += strlen("no_");
+    return takes_truth(setting_find(key)) || foreign_key_find(key);
+}
+
 // Takes the flag at arguments[*next] and its values.
 static void read_flag(int count, char *const *arguments, int *next, Entry *entry) {
     const char *flag = arguments[(*next)++] + 2;
@@ -241,8 +259,13 @@ static void read_flag(int count, char *const *arguments, int *next, Entry *entry
         string_list_add(&entry->values, flag + length + 1);
         return;
     }
+    if (is_negated(entry->key)) {
+        memmove((char *)entry->key, entry->key + strlen("no_"), length + 1 - strlen("no_"));
+        string_list_add(&entry->values, "false");
+        return;
+    }
     const Setting *setting = setting_find(entry->key);
-    bool truth = setting && (setting->kind == SETTING_BOOL || setting->kind == SETTING_SWITCH);
+    bool truth = takes_truth(setting);
     bool several = !setting || setting->kind == SETTING_LIST;
     while (*next < count && !is_flag(arguments[*next]) && (several || entry->values.count == 0)) {
         const char *value = arguments[*next];
@@ -286,7 +309,11 @@ static bool parse(Settings *settings, int count, char *const *arguments, Error *
         else
             run_file = arguments[next++];
     }
-    ok = ok && (!run_file || read_run_file(settings, run_file, error));
+    settings->run_file = run_file ? alloc_string(run_file) : NULL;
+    if (ok && run_file)
+        ok = settings->makes_run_file && !path_is_file(run_file)
+                 ? settings_set(settings, "output", run_file, error)
+                 : read_run_file(settings, run_file, error);
     for (int i = 0; i < flag_count; i++) {
         if (ok && flags[i].values.count == 0)
             ok = fail_input(error, "--%s needs a value.", flags[i].key);
@@ -321,5 +348,11 @@ bool settings_parse_for_stack(Settings *settings, int count, char *const *argume
 bool settings_parse_inputs(Settings *settings, int count, char *const *arguments, Error *error) {
     settings_defaults(settings);
     settings->for_pytorch = settings->takes_inputs = true;
+    return parse(settings, count, arguments, error);
+}
+
+bool settings_parse_new(Settings *settings, int count, char *const *arguments, Error *error) {
+    settings_defaults(settings);
+    settings->makes_run_file = true;
     return parse(settings, count, arguments, error);
 }

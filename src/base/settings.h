@@ -20,6 +20,7 @@ typedef enum {
     COMMAND_SYNTH = 1 << 11,
     COMMAND_MERGE = 1 << 12,
     COMMAND_EXPORT = 1 << 13,
+    COMMAND_INIT = 1 << 14,
 } CommandId;
 
 typedef enum { SWITCH_AUTO, SWITCH_OFF, SWITCH_ON } Switch;
@@ -106,12 +107,13 @@ typedef struct {
 
     bool json;
 
+    char *run_file;
     StringList command; // the words after --
     StringList inputs;  // logs and run folders
     // The names that the file or a flag set, as keys. A foreign key has its value's text.
     json_t *given;
     bool for_pytorch; // whether keys that firn doesn't support pass
-    bool takes_inputs;
+    bool takes_inputs, makes_run_file;
 } Settings;
 
 void settings_defaults(Settings *settings);
@@ -121,8 +123,12 @@ bool settings_parse(Settings *settings, int count, char *const *arguments, Error
 bool settings_parse_for_stack(Settings *settings, int count, char *const *arguments, Error *error);
 // The same, and words that are neither flags nor a run file are inputs.
 bool settings_parse_inputs(Settings *settings, int count, char *const *arguments, Error *error);
+// The same, but a run file that doesn't exist yet is the output.
+bool settings_parse_new(Settings *settings, int count, char *const *arguments, Error *error);
 // Sets one key from its text, as a flag would.
 bool settings_set(Settings *settings, const char *key, const char *value, Error *error);
+// The same for a value that is known to be valid, unless the key has been given.
+void settings_suggest(Settings *settings, const char *key, const char *value);
 bool settings_given(const Settings *settings, const char *key);
 // Whether a key of transformers, TRL or PEFT that firn has no setting for has one of these values,
 // which are separated by spaces.

@@ -11,6 +11,14 @@ static void describe(const Setting *setting, Text *out) {
         text_printf(out, " One of: %s.", setting->choices);
 }
 
+Text setting_summary(const Setting *setting) {
+    Text summary = {0};
+    describe(setting, &summary);
+    if (setting->initial)
+        text_printf(&summary, " [%s]", setting->initial);
+    return summary;
+}
+
 // Goes on from column `indent`, which the caller has reached.
 static void append_wrapped(const char *words, int indent, Text *out) {
     for (int column = indent; *words; words += strspn(words, " ")) {
@@ -35,10 +43,7 @@ void settings_describe(CommandId command, Text *out) {
         if (group)
             text_printf(out, "\n%s:\n", group);
         group = NULL;
-        Text help = {0};
-        describe(setting, &help);
-        if (setting->initial)
-            text_printf(&help, " [%s]", setting->initial);
+        Text help = setting_summary(setting);
         text_printf(out, "  --%-*s", HELP_INDENT - 4, setting->name);
         append_wrapped(text_string(&help), HELP_INDENT, out);
         text_free(&help);

@@ -18,7 +18,8 @@ enum {
     MERGE = COMMAND_MERGE,
     EXPORT = COMMAND_EXPORT,
     WRITERS = MERGE | EXPORT,
-    PLANNERS = PLAN | TUNE | SUBMIT,
+    INIT = COMMAND_INIT,
+    PLANNERS = INIT | PLAN | TUNE | SUBMIT,
     TRAIN = COMMAND_TRAIN | PLANNERS,
     DATA = COMMAND_DATA,
     EVAL = COMMAND_EVAL,
@@ -85,8 +86,9 @@ const Setting settings_table[] = {
 
     {FIELD(objective, STRING), READERS, "sft",
      "sft trains on each record by itself; pretrain joins them and cuts rows of max_length; dpo "
-     "takes preference pairs; distill also follows a teacher. If it isn't given, beta means dpo "
-     "and a teacher distill.",
+     "takes preference pairs; distill also follows a teacher. If it isn't given, a teacher means "
+     "distill, and beta dpo; "
+     "so do pairs under a run file with dpo in its name.",
      .choices = "sft pretrain dpo distill", .fixed = true, .group = "Objective"},
     {FIELD(beta, NUMBER), TRAIN, "0.1", "DPO: scales the margin.", .low = 1e-9, .high = 1e6,
      .fixed = true, .objective = "dpo"},
@@ -116,8 +118,8 @@ const Setting settings_table[] = {
     {FIELD(use_rslora, BOOL), TRAIN, "false", "Scale by lora_alpha / sqrt(lora_r) instead.",
      .fixed = true},
 
-    {FIELD(learning_rate, NUMBER), TRAIN, "2e-5", "AdamW's peak rate.", .high = 1e300,
-     .fixed = true, .group = "Optimiser"},
+    {FIELD(learning_rate, NUMBER), TRAIN, "2e-5", "AdamW's peak rate; for DPO 1e-6, as in TRL.",
+     .high = 1e300, .fixed = true, .group = "Optimiser"},
     {FIELD(lr_scheduler_type, STRING), TRAIN, "linear",
      "How the rate changes; constant has no warm-up.",
      .choices = "linear cosine constant constant_with_warmup", .fixed = true},
@@ -319,7 +321,7 @@ const Setting settings_table[] = {
 
     {FIELD(json, BOOL), ALL | SELFTEST | CHAIN | DOCTOR | REPORT | SYNTH | WRITERS, "false",
      "Print the result as one JSON object.", .group = "Output"},
-    {FIELD(output, STRING), PLAN | TUNE | REPORT | SYNTH | WRITERS, NULL,
+    {FIELD(output, STRING), INIT | PLAN | TUNE | REPORT | SYNTH | WRITERS, NULL,
      "What to write: a folder for plan, merge and a sharded synth, else a file."},
     {0},
 };

@@ -38,7 +38,7 @@ typedef struct {
     // The values, separated by spaces, at which it asks for what firn does anyway. NULL if it
     // can't change the result, so that any value is fine.
     const char *harmless;
-    const char *remedy; // for other values; may be NULL
+    const char *remedy; // for other values, or for the notice; may be NULL
 } ForeignKey;
 
 // Both end with a NULL name.
@@ -65,5 +65,6 @@ bool setting_is_truth_word(const char *word);
 // Takes over what the file in `deepspeed` sets, if there is one.
 bool settings_read_deepspeed(Settings *settings, Error *error);
 
+Text setting_summary(const Setting *setting); // with its choices and default; the caller frees it
 void settings_describe(CommandId command, Text *out); // for --help
 void settings_reference_page(Text *out);              // Markdown

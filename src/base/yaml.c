@@ -101,7 +101,7 @@ json_t *yaml_parse(const char *name, const char *text, int64_t length, Error *er
     yaml_document_t document;
     Walk walk = {name, &document, .error = error};
     json_t *value = NULL;
-    yaml_parser_initialize(&parser);
+    alloc_insist(yaml_parser_initialize(&parser));
     yaml_parser_set_input_string(&parser, (const unsigned char *)text, (size_t)length);
     if (load(&parser, &walk)) {
         const yaml_node_t *root = yaml_document_get_root_node(&document);

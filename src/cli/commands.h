@@ -7,11 +7,22 @@
 typedef bool CommandFunction(Settings *settings, Mesh *mesh, Error *error);
 
 CommandFunction command_train, command_data, command_eval, command_generate, command_selftest;
-CommandFunction command_plan, command_tune;
+CommandFunction command_init, command_plan, command_tune;
 CommandFunction command_submit, command_status, command_cancel, command_job;
 CommandFunction command_merge, command_export;
 CommandFunction command_doctor, command_report;
 CommandFunction command_synth;
 
+typedef struct {
+    const char *name;
+    CommandId id;
+    CommandFunction *run;
+    const char *summary, *example;
+} Command;
+
+extern const Command commands[]; // ends with a NULL name
+
+// Suggests the nearest name if there is no such command.
+const Command *command_find(const char *name);
 // Prints one line of JSON on stdout and releases the value.
 void command_print_json(json_t *result);

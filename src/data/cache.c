@@ -122,6 +122,7 @@ static bool build(const char *path, uint64_t key, const StringList *paths, int64
     if (!atomic_open(&writer.file, path, error))
         return false;
     writer.hash = XXH3_createState();
+    alloc_insist(writer.hash);
     XXH3_64bits_reset(writer.hash);
     json_t *summary = write_samples(&writer, paths, total_bytes, recipe, error);
     Trailer trailer = blank_trailer;

@@ -256,21 +256,6 @@ static bool label_pair(Labeller *labeller, Example *chosen, bool from_cells, Err
     return ok;
 }
 
-static json_t *parse_record(Labeller *labeller, const char *bytes, int64_t length, Error *error) {
-    json_error_t fault;
-    json_t *value = json_parse(bytes, length, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &fault);
-    if (value)
-        return value;
-    labeller->fault_line = size_max(fault.line - 1, 0);
-    if (json_error_code(&fault) == json_error_invalid_utf8)
-        error_set(error, ERROR_INPUT,
-                  "the text is not UTF-8. Convert the file, as with iconv -f CP1252 -t UTF-8.");
-    else
-        error_set(error, ERROR_INPUT, "not valid JSON at column %d: %s. Mend the record.",
-                  fault.column, fault.text);
-    return NULL;
-}
-
 static bool label_record(Labeller *labeller, const RawRecord *record, const char *bytes,
                          Example *example, Error *error) {
     if (record->kind == RECORD_BROKEN)
@@ -292,8 +277,9 @@ static bool label_record(Labeller *labeller, const RawRecord *record, const char
         text_append(&example->text, bytes, record->length);
         return label_example(labeller, example, error);
     }
-    json_t *value = record->cells ? json_incref(record->cells)
-                                  : parse_record(labeller, bytes, record->length, error);
+    json_t *value = record->cells
+                        ? json_incref(record->cells)
+                        : record_parse_json(bytes, record->length, &labeller->fault_line, error);
     bool ok =
         value &&
         example_read(example, value, record->cells != NULL, labeller->recipe->columns,

@@ -18,6 +18,7 @@ static int match(const char *pattern, const char *name) {
     pcre2_code *code = pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, 0, &(int){0},
                                      &(PCRE2_SIZE){0}, NULL);
     pcre2_match_data *found = pcre2_match_data_create(1, NULL);
+    alloc_insist(found);
     int result =
         !code ? -1
               : pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, found, NULL) >= 0;

@@ -42,11 +42,20 @@ static void trust_certificates(CURL *curl) {
         curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
 }
 
+void http_set_common_options(void *curl) {
+    trust_certificates(curl);
+    curl_easy_setopt(curl, CURLOPT_USERAGENT, "firn/" FIRN_VERSION);
+    curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+#if LIBCURL_VERSION_NUM >= 0x075700
+    curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); // don't wait for a name server that is silent
+#endif
+}
+
 Http *http_open(void) {
     Http *http = alloc_zeroed(1, sizeof *http);
     INVARIANT(curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK);
     http->curl = curl_easy_init();
-    INVARIANT(http->curl);
+    alloc_insist(http->curl);
     return http;
 }
 
@@ -110,18 +119,13 @@ static int has_stalled(void *context, curl_off_t to_get, curl_off_t got, curl_of
 static void configure(Transfer *transfer, const char *url, const struct curl_slist *headers) {
     CURL *curl = transfer->curl;
     curl_easy_reset(curl);
-    trust_certificates(curl);
+    http_set_common_options(curl);
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "firn/" FIRN_VERSION);
     curl_easy_setopt(curl, CURLOPT_NOBODY, (long)!transfer->request->on_body);
-    curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS,
                      (long)(transfer->request->connect_seconds * 1000));
-#if LIBCURL_VERSION_NUM >= 0x075700
-    curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); // don't wait for a name server that is silent
-#endif
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, receive_header);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, transfer);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive_body);

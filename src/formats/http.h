@@ -33,3 +33,5 @@ Http *http_open(void);
 void http_close(Http *http);
 // Fails on any status from 400 up too. The message names neither the address nor the token.
 bool http_request(Http *http, const HttpRequest *request, HttpAnswer *answer, Error *error);
+// For any libcurl handle: certificates, and the name that firn gives.
+void http_set_common_options(void *curl);

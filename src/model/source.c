@@ -55,8 +55,8 @@ static char *resolve_model(ModelSource *source, const char *key, const char *nam
 
 // Adapters that this run writes name their base, so that they load from any working directory.
 static void name_base(ModelSource *source, const char *name) {
-    char *absolute = realpath(name, NULL);
-    char *base = absolute ? absolute : alloc_string(name);
+    char *base =
+        path_is_folder(name) || path_is_file(name) ? path_absolute(name) : alloc_string(name);
     free(source->adapter.base_model);
     source->adapter.base_model = base;
 }

@@ -115,12 +115,13 @@ static bool copy_generation_config(const char *from, const char *to, Error *erro
     return ok;
 }
 
+// The config comes last: a folder that has one is whole.
 static bool write_configs(const Model *model, NumberType type, const char *folder, Error *error) {
     const ModelSource *source = model->source;
     if (source->has_adapter)
         return adapter_config_write(&source->adapter, &model->adapter_targets, folder, error);
-    return model_config_write(model->config, type_name(type), folder, error) &&
-           copy_generation_config(source->folder, folder, error);
+    return copy_generation_config(source->folder, folder, error) &&
+           model_config_write(model->config, type_name(type), folder, error);
 }
 
 bool weights_save(const Model *model, NumberType type, Destination destination, Error *error) {

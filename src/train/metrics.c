@@ -47,8 +47,11 @@ bool metrics_open(Metrics *metrics, const char *folder, int64_t step, json_t *ad
 bool metrics_append(Metrics *metrics, const json_t *line, Error *error) {
     char *json = json_line(line);
     char *text = alloc_format("%s\n", json);
+    off_t end = lseek(metrics->descriptor, 0, SEEK_END);
     bool ok =
         file_write_all(metrics->descriptor, metrics->path, text, (int64_t)strlen(text), error);
+    if (!ok && end >= 0 && ftruncate(metrics->descriptor, end) != 0)
+        error_append(error, " Its last line may be torn until then.");
     free(text);
     free(json);
     return ok;

@@ -1,12 +1,26 @@
 #include "train/objective.h"
 
 #include "base/console.h"
+#include "data/peek.h"
 #include "model/layout.h"
 
 #include <inttypes.h>
 #include <math.h>
 
+// TRL's files don't state their objective, since its command does.
+void objective_infer(Settings *settings) {
+    const char *path = settings->run_file ? settings->run_file : "";
+    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    if (settings_given(settings, "objective") || !strcasestr(name, "dpo") ||
+        strcasestr(name, "sft") || !data_begins_with_pair(settings))
+        return;
+    settings_suggest(settings, "objective", "dpo");
+    console_notice("objective is dpo, by the name of %s and the data's pairs.", name);
+}
+
 void objective_complete(Settings *settings, const ModelSource *source) {
+    if (settings_take_pairs(settings) && !settings_given(settings, "learning_rate"))
+        settings->learning_rate = 1e-6;
     if (!settings_given(settings, "router_aux_loss_coef"))
         settings->router_aux_loss_coef = source->config.experts.balance_weight;
 }

@@ -26,7 +26,9 @@ typedef enum {
     SUMS
 } Sum;
 
-// Takes the weight of the balance loss from the config, unless it is given.
+// Makes it DPO where it isn't given, but the run file's name and the data both say so.
+void objective_infer(Settings *settings);
+// Fills in the defaults that depend on the objective or on the model's config.
 void objective_complete(Settings *settings, const ModelSource *source);
 Objective objective_create(const Settings *settings);
 // Refuses settings that contradict the objective, and opens the teacher if it has one. With

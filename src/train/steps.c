@@ -159,9 +159,10 @@ static void show_step(const Trainer *trainer, const Step *step, Pace *pace, bool
 
 static bool write_model(const Trainer *trainer, NumberType type, const char *folder, Error *error) {
     Mesh *mesh = trainer->mesh;
-    return weights_save(trainer->engine.model, type,
-                        (Destination){folder, trainer->settings->max_shard_size}, error) &&
-           mesh_agree(mesh, !mesh_leads(mesh) || codec_save(&trainer->codec, folder, error), error);
+    return mesh_agree(mesh, !mesh_leads(mesh) || codec_save(&trainer->codec, folder, error),
+                      error) &&
+           weights_save(trainer->engine.model, type,
+                        (Destination){folder, trainer->settings->max_shard_size}, error);
 }
 
 static bool write_checkpoint(void *context, const char *folder, Error *error) {

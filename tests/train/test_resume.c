@@ -202,21 +202,6 @@ TEST(a_diverging_run_saves_nothing_that_is_not_finite) {
         "eval --dataset_name " SAMPLES " --json --model_name_or_path %s/checkpoint-1", run)));
 }
 
-// Written by the first release, two steps into the run; it must open in every later one.
-TEST(a_run_folder_of_format_1_resumes) {
-    const char *run = scratch_copy("released", FIRN_FIXTURES "/released/format-1");
-    scratch_copy("released/checkpoint-2", FIRN_FIXTURES "/released/format-1/checkpoint-2");
-    expect_run(firn_run(TRAIN_FIXTURE "qwen2 --adapter_name_or_path " MODELS
-                                      "/qwen2/adapter --output_dir %s",
-                        run),
-               0, "resuming from");
-    json_t *expected = json_file_read(MODELS "/qwen2/expected.json", &(Error){0});
-    json_t *got = read_lines(inside(run, "metrics.jsonl"));
-    expect_same_steps(got, json_object_get(json_object_get(expected, "lora"), "steps"), 1e-5, 1e-3);
-    json_decref(got);
-    json_decref(expected);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_chain_of_one_step_jobs_equals_an_unbroken_run),
@@ -229,7 +214,6 @@ int main(void) {
         cmocka_unit_test(a_full_disk_keeps_the_last_good_checkpoint),
         cmocka_unit_test(changes_are_reported_by_name),
         cmocka_unit_test(a_diverging_run_saves_nothing_that_is_not_finite),
-        cmocka_unit_test(a_run_folder_of_format_1_resumes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

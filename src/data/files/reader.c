@@ -2,6 +2,7 @@
 #include "data/files/reader.h"
 
 #include "base/alloc.h"
+#include "base/json.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -182,6 +183,20 @@ bool reader_next(Reader *reader, RawRecord *record, Text *bytes, Error *error) {
     record->start = start;
     record->length = bytes->length - start;
     return ok;
+}
+
+json_t *record_parse_json(const char *bytes, int64_t length, int64_t *fault_line, Error *error) {
+    json_error_t fault;
+    json_t *value = json_parse(bytes, length, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &fault);
+    if (value)
+        return value;
+    *fault_line = size_max(fault.line - 1, 0);
+    if (json_error_code(&fault) == json_error_invalid_utf8)
+        error_set(error, ERROR_INPUT, NOT_UTF8);
+    else
+        error_set(error, ERROR_INPUT, "not valid JSON at column %d: %s. Mend the record.",
+                  fault.column, fault.text);
+    return NULL;
 }
 
 int64_t reader_position(const Reader *reader) {

@@ -5,6 +5,8 @@
 #include "data/files/listing.h"
 #include "data/files/stream.h"
 
+#define NOT_UTF8 "the text is not UTF-8. Convert the file, as with iconv -f CP1252 -t UTF-8."
+
 typedef enum {
     RECORD_END,
     RECORD_JSON,
@@ -44,6 +46,8 @@ bool table_is_named(const char *cell, const char *name); // in any letter case, 
 bool reader_next(Reader *reader, RawRecord *record, Text *bytes, Error *error);
 int64_t reader_position(const Reader *reader);
 void reader_close(Reader *reader);
+// Sets *fault_line, counted from the record's first line, if it fails.
+json_t *record_parse_json(const char *bytes, int64_t length, int64_t *fault_line, Error *error);
 
 // Each format sets up a reader whose path, columns and (but for Megatron) stream are ready.
 bool json_reader_open(Reader *reader, Error *error);

@@ -33,6 +33,7 @@ static bool read_stored(TextStream *stream, char *out, size_t room, size_t *coun
     int got = gzread(stream->decoder->file, out, (unsigned)room);
     int status = Z_OK;
     gzerror(stream->decoder->file, &status);
+    alloc_insist(status != Z_MEM_ERROR);
     *count = (size_t)size_max(got, 0);
     return status == Z_OK ||
            fail_damaged(stream,
@@ -131,6 +132,7 @@ bool text_stream_open(TextStream *stream, const char *path, Error *error) {
     text_append(&decoder->text, "", 0);
     *stream = (TextStream){path, decoder->text.bytes, 0, 1, decoder};
     decoder->file = gzopen(path, "rbe");
+    alloc_insist(decoder->file || errno != ENOMEM);
     if (!decoder->file)
         return fail_input(error, "%s: cannot read it: %s. Check the path and its permissions.",
                           path, strerror(errno));
@@ -139,6 +141,7 @@ bool text_stream_open(TextStream *stream, const char *path, Error *error) {
         return false;
     if (is_zstd(decoder)) {
         decoder->zstd = ZSTD_createDStream();
+        alloc_insist(decoder->zstd);
         ZSTD_DCtx_setParameter(decoder->zstd, ZSTD_d_windowLogMax,
                                31); // as `zstd --long=31` writes
         decoder->packed =

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/process.h"
+#include "formats/http.h"
 
 #include <curl/curl.h>
 #include <math.h>
@@ -55,19 +56,12 @@ static size_t receive_body(char *bytes, size_t item_size, size_t count, void *co
 
 static void configure(const Client *client, Slot *slot) {
     CURL *curl = slot->curl = curl_easy_init();
-    INVARIANT(curl);
-    const char *bundle = getenv("SSL_CERT_FILE");
-    if (bundle && *bundle)
-        curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "firn/" FIRN_VERSION);
+    alloc_insist(curl);
+    http_set_common_options(curl);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L); // a long answer is silent for minutes
-    curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(fmin(client->timeout, 1e6) * 1000));
-#if LIBCURL_VERSION_NUM >= 0x075700
-    curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); // don't wait for a name server that is silent
-#endif
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, receive_header);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, slot);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive_body);

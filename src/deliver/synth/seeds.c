@@ -169,25 +169,18 @@ static bool take_columns(const Roles *roles, RoleId id, const json_t *row, json_
 static json_t *parse_record(const RawRecord *raw, const Text *bytes, Error *error) {
     if (raw->kind == RECORD_CELLS)
         return json_incref(raw->cells);
-    json_error_t fault = {0};
-    json_t *record = NULL;
     if (raw->kind == RECORD_JSON)
-        record = json_parse(text_string(bytes), bytes->length,
-                            JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &fault);
-    else if (raw->kind == RECORD_TEXT)
-        record = json_stringn(text_string(bytes), bytes->length);
+        return record_parse_json(text_string(bytes), bytes->length, &(int64_t){0}, error);
+    json_t *record =
+        raw->kind == RECORD_TEXT ? json_stringn(text_string(bytes), bytes->length) : NULL;
     if (record)
         return record;
     if (raw->kind == RECORD_BROKEN)
         error_set(error, ERROR_INPUT, "%s", text_string(bytes));
     else if (raw->kind == RECORD_IDS)
         error_set(error, ERROR_INPUT, "token ids can't be sent to a server. Give seeds as text.");
-    else if (raw->kind == RECORD_TEXT || json_error_code(&fault) == json_error_invalid_utf8)
-        error_set(error, ERROR_INPUT,
-                  "the text is not UTF-8. Convert the file, as with iconv -f CP1252 -t UTF-8.");
     else
-        error_set(error, ERROR_INPUT, "not valid JSON at column %d: %s. Mend the record.",
-                  fault.column, fault.text);
+        error_set(error, ERROR_INPUT, NOT_UTF8);
     return NULL;
 }
 

@@ -26,6 +26,13 @@ static char *find_module(const char *name) {
     return path;
 }
 
+bool gpu_module_exists(const char *name) {
+    char *path = find_module(name);
+    bool exists = path != NULL;
+    free(path);
+    return exists;
+}
+
 const GpuDriver *gpu_module_load(const char *name, Error *error) {
     char *path = find_module(name);
     void *module = path ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;

@@ -3,7 +3,9 @@
 
 #include "device/gpu/driver.h"
 
-// `name` is opencl, cuda or hip. The module stays loaded.
+// `name` is opencl, cuda or hip.
+bool gpu_module_exists(const char *name);
+// The module stays loaded.
 const GpuDriver *gpu_module_load(const char *name, Error *error);
 // The back end for the GPU that the /dev and /sys under `root` show, or NULL for none. It loads
 // nothing, so a machine without a GPU pays nothing.

@@ -26,7 +26,7 @@ Encoder *encoder_create(const Tokenizer *tokenizer) {
     encoder->merger = merger_create(tokenizer);
     encoder->match = pcre2_match_data_create(1, NULL);
     encoder->context = pcre2_match_context_create(NULL);
-    INVARIANT(encoder->match && encoder->context);
+    alloc_insist(encoder->match && encoder->context);
     return encoder;
 }
 

@@ -140,7 +140,6 @@ void tokens_add(Tokens *tokens, int32_t id, int64_t start);
 
 // GPT-2's printable stand-ins for bytes.
 int32_t byte_to_character(uint8_t byte);
-int byte_from_character(int32_t character); // or -1
 
 // The JSON of its tokenizer.json, with stand-ins for zero bytes. The caller releases it.
 json_t *tokenizer_describe(const Tokenizer *tokenizer);

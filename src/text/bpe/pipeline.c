@@ -69,6 +69,7 @@ static bool add_split(Tokenizer *tokenizer, const char *pattern, bool literal, S
             (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C),
         &status, &offset, NULL);
     text_free(&translated);
+    alloc_insist(step.pattern || status != PCRE2_ERROR_HEAP_FAILED);
     if (!step.pattern ||
         (!literal && strstr(pattern, "&&["))) { // PCRE2 would misread an intersection
         pcre2_code_free(step.pattern);

@@ -70,6 +70,7 @@ static Piece normalise(const Step *step, Piece piece, PieceRoom *room) {
         uint8_t *normal = NULL;
         int64_t size =
             utf8proc_map((const uint8_t *)piece.bytes + start, at - start, &normal, options);
+        alloc_insist(size != UTF8PROC_ERROR_NOMEM);
         INVARIANT(size >= 0);
         if (size != at - start || memcmp(normal, piece.bytes + start, size) != 0) {
             copy(room, piece, done, start);

@@ -18,7 +18,8 @@ int32_t byte_to_character(uint8_t byte) {
     return byte == 0xAD ? 256 + 67 : byte;
 }
 
-int byte_from_character(int32_t character) {
+// Or -1.
+static int byte_from_character(int32_t character) {
     int byte = character < 256         ? character
                : character <= 256 + 32 ? character - 256
                : character < 256 + 67  ? character - 256 - 33 + 0x7F

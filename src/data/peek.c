@@ -1,0 +1,39 @@
+#include "data/peek.h"
+
+#include "data/example.h"
+#include "data/files/reader.h"
+
+static bool is_pair(RawRecord raw, const Text *bytes, const Columns *columns) {
+    json_t *record = raw.kind == RECORD_JSON ? record_parse_json(text_string(bytes), bytes->length,
+                                                                 &(int64_t){0}, &(Error){0})
+                                             : raw.cells;
+    Example example = {0};
+    StringList ignored = {0};
+    bool found =
+        record &&
+        example_read(&example, record, raw.kind == RECORD_CELLS, columns, &ignored, &(Error){0}) &&
+        (example.shape == SHAPE_PAIR || example.shape == SHAPE_PAIR_IDS);
+    example_free(&example);
+    string_list_free(&ignored);
+    json_decref(record);
+    return found;
+}
+
+bool data_begins_with_pair(const Settings *settings) {
+    Error unused;
+    Columns columns;
+    StringList paths = {0};
+    bool found = settings->dataset_name && columns_create(&columns, settings, &unused) &&
+                 data_files_list(settings->dataset_name, &paths, &unused);
+    if (found) {
+        Reader reader;
+        RawRecord raw = {0};
+        Text bytes = {0};
+        found = reader_open(&reader, paths.items[0], settings, &columns, &unused) &&
+                reader_next(&reader, &raw, &bytes, &unused) && is_pair(raw, &bytes, &columns);
+        reader_close(&reader);
+        text_free(&bytes);
+    }
+    string_list_free(&paths);
+    return found;
+}

@@ -1,5 +1,5 @@
-# A small GPT that learns bytes from this manual in under a minute. Give it your own text or FASTA
-# with --dataset_name. On two ranks:
+# A small GPT that learns bytes from this manual. Give it your own text or FASTA with
+# --dataset_name. On two ranks:
 #   mpirun -n 2 firn train examples/pretrain/laptop.yaml
 objective: pretrain
 model_name_or_path: examples/pretrain/laptop

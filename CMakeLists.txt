@@ -31,7 +31,10 @@ if(FIRN_SANITIZE OR FIRN_FUZZ)
   add_link_options(-fsanitize=address,undefined)
 endif()
 if(FIRN_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link -Wno-pass-failed)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+if(CMAKE_C_COMPILER_ID MATCHES "Clang")
+  add_compile_options(-Wno-pass-failed) # `omp simd` is only a hint
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)

@@ -9,7 +9,9 @@ function(firn_add_vector_level level)
   target_include_directories(firn_vector_${level} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(firn_vector_${level} PRIVATE VECTOR_LEVEL=${level})
   target_compile_options(firn_vector_${level} PRIVATE ${ARGN})
-  if(FIRN_FUZZ) # no target reaches them, and they take a minute to instrument
+  # Each takes a minute to instrument. No fuzzer reaches them, and two levels share all their code
+  # with the portable one or the widest.
+  if(FIRN_FUZZ OR (FIRN_SANITIZE AND NOT level STREQUAL avx512))
     target_compile_options(firn_vector_${level} PRIVATE -fno-sanitize=all -g0)
   endif()
   target_sources(firn_core PRIVATE $<TARGET_OBJECTS:firn_vector_${level}>)

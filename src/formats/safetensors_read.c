@@ -1,3 +1,4 @@
+// Reads and checks safetensors files, single or sharded.
 #include "formats/safetensors.h"
 
 #include "base/alloc.h"

@@ -1,3 +1,4 @@
+// Writes safetensors files a block at a time, single or sharded.
 #include "formats/safetensors.h"
 
 #include "base/alloc.h"

@@ -1,3 +1,4 @@
+// Fills a rank's parameters from files, or draws them.
 #include "model/weights.h"
 
 #include "base/alloc.h"

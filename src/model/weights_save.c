@@ -1,3 +1,4 @@
+// Saves a model, its adapter or its optimiser's state from all ranks.
 #include "model/weights.h"
 
 #include "base/alloc.h"

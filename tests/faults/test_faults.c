@@ -8,7 +8,7 @@
 #define TRAIN                                                                                      \
     "train --model_name_or_path %1$s/model --from_scratch --dataset_name %1$s/chats.jsonl "        \
     "--max_steps 2 --save_steps 1 --save_total_limit 1 --logging_steps 1 --device cpu "            \
-    "--per_device_train_batch_size 1 --chat_template_date 2026-01-01 --threads 1 "                 \
+    "--use_peft --per_device_train_batch_size 1 --chat_template_date 2026-01-01 --threads 1 "      \
     "--cache_dir %1$s/%2$s/cache --output_dir %1$s/%2$s/run "
 #define MERGE                                                                                      \
     "merge --adapter_name_or_path " MODELS "/qwen2/adapter --model_name_or_path " MODELS           \
@@ -110,7 +110,8 @@ static int sweep(const char *kind, const char *command, const char *start) {
         if (strstr(log, "checkpoint-1 is damaged"))
             fail_msg("%s was taken for damage:\n%s", fault, log);
         walk(trial, unbroken, expect_whole);
-        if (folder_has_file(trial_run, "config.json"))
+        if (folder_has_file(trial_run, "config.json") ||
+            folder_has_file(trial_run, "adapter_config.json"))
             walk(unbroken_run, trial_run, expect_no_half_result);
         if (start || strstr(log, "saved checkpoint"))
             assert_true(folder_has_file(trial_run, "checkpoint-1/firn_checkpoint.json") ||

@@ -1,3 +1,4 @@
+// Puts an operation's kernels on its stream.
 #include "device/gpu/gpu.h"
 
 // As in kernels/views.cl.

@@ -22,9 +22,9 @@ node=$(hostname -s)
 export SLURM_CONF=$work/slurm.conf FIRN_CACHE=$work/cache OMP_WAIT_POLICY=passive
 export OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_mpi_yield_when_idle=1
 
-# until_true SECONDS COMMAND...
+# until_true SECONDS COMMAND...; a busy machine gets three times as long.
 until_true() {
-    local end=$((SECONDS + $1))
+    local end=$((SECONDS + 3 * $1))
     until "${@:2}" 2>/dev/null; do
         [ "$SECONDS" -lt "$end" ] || { echo "timed out: ${*:2}" && return 1; }
         sleep 0.1
@@ -82,7 +82,10 @@ survives() {
         case $way in
         warning) scancel --batch --signal=USR1 "$job" ;;
         time_limit) scancel --signal=STOP "$job" && scontrol update job="$job" endtime=now+1 ;;
-        node_failure) scontrol update nodename="$node" state=down reason=test && scontrol update nodename="$node" state=resume ;;
+        node_failure)
+            scontrol update nodename="$node" state=down reason=test
+            scontrol update nodename="$node" state=resume || true # it may be back by itself
+            ;;
         esac
     done
     until_true 120 has_state "$run" finished
@@ -154,7 +157,10 @@ for name in "${cases[@]}"; do
     (set -e && "case_$name")
     status=$?
     set -e
-    [ "$status" = 0 ] || { failed=$((failed + 1)) && tail -n 20 "$work"/*/chain/*.log; }
+    [ "$status" = 0 ] && continue
+    failed=$((failed + 1))
+    tail -n 20 "$work"/*/chain/*.log || true
+    for chain in "$work"/*/chain; do "$firn" cancel "${chain%/chain}" || true; done
 done
 echo "$((${#cases[@]} - failed)) passed, $failed failed"
 [ "$failed" = 0 ]

@@ -57,7 +57,7 @@ const Command commands[] = {
 
 const Command *command_find(const char *name) {
     const Command *nearest = commands;
-    for (const Command *command = commands; command->name; command++)
+    for (const Command *command = commands + 1; command->name; command++)
         if (string_distance(name, command->name) < string_distance(name, nearest->name))
             nearest = command;
     if (strcmp(name, nearest->name) == 0)

@@ -24,6 +24,9 @@ foreach(source ${test_sources})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
 
+# The longest start first, so that none runs on alone at the end.
+set_tests_properties(test_parity test_layouts test_faults PROPERTIES COST 1000)
+
 # This test watches the allocations of firn's own code.
 foreach(function mmap calloc realloc malloc metrics_append)
   target_link_options(test_allocation PRIVATE -Wl,--wrap=${function})

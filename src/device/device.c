@@ -238,7 +238,7 @@ void stream_call_between(Stream *stream, void (*call)(void *context), void *cont
     stream->between_context = context;
 }
 
-void stream_run(Stream *stream, const Op *op) {
+static void run_kernel(Stream *stream, const Op *op) {
     Device *device = stream->device;
     const Kernel *kernel = &device->backend.kernels[op->kind];
     if (kernel->workspace)
@@ -256,6 +256,32 @@ void stream_run(Stream *stream, const Op *op) {
         stream->watcher(stream->watcher_context, op, clock_seconds() - start);
     if (stream->between)
         stream->between(stream->between_context);
+}
+
+// The terms go first: added to a sum already rounded to bf16, a small one would be lost.
+static void multiply_term_by_term(Stream *stream, MatmulArgs args) {
+    int64_t covered = 0;
+    for (int i = 0; i < args.term_count; i++)
+        covered += matmul_term_columns(&args, &args.terms[i]).cols;
+    if (covered < args.c.cols && !args.accumulate)
+        run_kernel(stream, &(Op){OP_ZERO, .zero = {args.c}});
+    for (const MatmulTerm *term = args.terms; term < args.terms + args.term_count; term++)
+        run_kernel(stream,
+                   &(Op){OP_MATMUL, .matmul = {matmul_term_columns(&args, term), term->a, term->b,
+                                               .b_transposed = term->b_transposed, args.accumulate,
+                                               args.scale * term->scale, args.group_starts}});
+    args.term_count = 0;
+    args.accumulate = true;
+    run_kernel(stream, &(Op){OP_MATMUL, .matmul = args});
+}
+
+void stream_run(Stream *stream, const Op *op) {
+    const Backend *backend = &stream->device->backend;
+    if (op->kind == OP_MATMUL && op->matmul.term_count > 0 &&
+        !(backend->joins_terms && backend->joins_terms(&op->matmul)))
+        multiply_term_by_term(stream, op->matmul);
+    else
+        run_kernel(stream, op);
 }
 
 bool stream_wait(Stream *stream, Error *error) {

@@ -48,10 +48,22 @@ static OpCost traffic(double total) {
     return (OpCost){.bytes = total};
 }
 
+Tensor matmul_term_columns(const MatmulArgs *args, const MatmulTerm *term) {
+    int64_t groups = tensor_exists(args->group_starts) ? args->group_starts.rows - 1 : 1;
+    return tensor_cols(args->c, term->first_col,
+                       term->b_transposed ? term->b.rows / groups : term->b.cols);
+}
+
 static OpCost matmul_cost(const MatmulArgs *args) {
     int64_t outputs = args->a_transposed ? args->b.cols : args->c.cols;
-    return (OpCost){2 * (double)tensor_count(args->a) * (double)outputs,
-                    bytes(args->a) + bytes(args->b) + bytes(args->c) * (1 + args->accumulate)};
+    OpCost cost = {2 * (double)tensor_count(args->a) * (double)outputs,
+                   bytes(args->a) + bytes(args->b) + bytes(args->c) * (1 + args->accumulate)};
+    for (const MatmulTerm *term = args->terms; term < args->terms + args->term_count; term++) {
+        cost.flops +=
+            2 * (double)tensor_count(term->a) * (double)matmul_term_columns(args, term).cols;
+        cost.bytes += bytes(term->a) + bytes(term->b);
+    }
+    return cost;
 }
 
 // As the sequential rule counts: each token reads, writes and queries the state.

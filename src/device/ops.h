@@ -27,18 +27,34 @@ typedef struct {
     Tensor out, x, addend;
 } AddArgs;
 
-// c[m,n] = scale * a[m,k] b[k,n] + bias[1,n] + (accumulate ? c : 0).
+// A second, shallow product for some of a product's columns, such as LoRA's: scale * a[m,r] b[r,w]
+// for the w columns from first_col on. Its operands have the type of the product's.
+typedef struct {
+    Tensor a, b;
+    bool b_transposed;
+    float scale;
+    int64_t first_col;
+} MatmulTerm;
+
+enum { MOST_TERMS = 4 };
+
+// c[m,n] = scale * (a[m,k] b[k,n] + terms) + bias[1,n] + (accumulate ? c : 0).
 // A transposed operand is stored as a[k,m] or b[n,k]; never both. `a` and `b` have one type, and
 // `c` is f32 if they are. The bias is f32 and optional.
 //
 // With group_starts [groups + 1], it is one product for each group, and there is no bias. Two
 // operands have their rows cut at the starts, and the third stacks a matrix for each group: that is
 // b, or c where `a` is transposed. A group may be empty.
+//
+// The terms are in the order of their columns, don't overlap, and need an `a` that isn't
+// transposed.
 typedef struct {
     Tensor c, a, b, bias;
     bool a_transposed, b_transposed, accumulate;
     float scale;
     Tensor group_starts;
+    int term_count;
+    MatmulTerm terms[MOST_TERMS];
 } MatmulArgs;
 
 // out[i] = the sum over j of table[indices[i,j]] + (accumulate ? out[i] : 0). The table's rows
@@ -351,3 +367,5 @@ typedef struct {
 
 const char *op_name(OpKind kind);
 OpCost op_cost(const Op *op);
+// The columns of c that a term adds to.
+Tensor matmul_term_columns(const MatmulArgs *args, const MatmulTerm *term);

@@ -17,7 +17,7 @@ struct Layer {
     size_t state_size;
     // x and y are [tokens, hidden]. y is absent when only the state is being computed again.
     void (*forward)(const Layer *layer, const Pass *pass, Tensor x, Tensor y, void *state);
-    // Sets d_x. It may overwrite what the state holds.
+    // Sets d_x, which a model's first layer may lack. It may overwrite what the state holds.
     void (*backward)(const Layer *layer, const Pass *pass, Tensor x, Tensor d_y, Tensor d_x,
                      const void *state);
     // Optional: takes room to remember `tokens` tokens while generating.

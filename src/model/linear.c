@@ -194,23 +194,21 @@ static Tensor narrow(const Linear *linear, const Pass *pass, Tensor x) {
 }
 
 Tensor linear_forward(const Linear *linear, const Pass *pass, Tensor x, Tensor y) {
-    bool adapted = linear->adapter_count > 0;
-    Tensor narrowed = adapted ? narrow(linear, pass, x) : (Tensor){0};
+    Tensor narrowed = linear->adapter_count > 0 ? narrow(linear, pass, x) : (Tensor){0};
     if (!tensor_exists(y))
         return narrowed;
-    // The adapter goes first: added to a sum already rounded to bf16, a small one would be lost.
-    if (adapted && linear->adapted_outputs < linear->outputs)
-        op_zero(pass->stream, (ZeroArgs){y});
+    MatmulArgs args = {y,
+                       x,
+                       .bias = all_biases(linear, parameter_value(linear->bias)),
+                       .b_transposed = !linear->transposed,
+                       .scale = 1,
+                       .term_count = linear->adapter_count};
     for (int i = 0; i < linear->adapter_count; i++) {
         const LinearAdapter *adapter = &linear->adapters[i];
-        multiply(pass, (MatmulArgs){part_of(y, adapter), ranks_of(narrowed, adapter),
-                                    parameter_value(adapter->b), .b_transposed = true,
-                                    .scale = adapter->scale});
+        args.terms[i] = (MatmulTerm){ranks_of(narrowed, adapter), parameter_value(adapter->b), true,
+                                     adapter->scale, adapter->first_output};
     }
-    multiply_by_weights(
-        linear, pass,
-        (MatmulArgs){y, x, .bias = all_biases(linear, parameter_value(linear->bias)),
-                     .b_transposed = !linear->transposed, .accumulate = adapted, .scale = 1});
+    multiply_by_weights(linear, pass, args);
     return narrowed;
 }
 
@@ -224,9 +222,9 @@ static void add_outer(const Pass *pass, Tensor gradient, Tensor a, Tensor b, flo
                                 .scale = scale});
 }
 
-static void adapters_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor narrowed,
-                              Tensor d_y, Tensor d_x, bool accumulate) {
-    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+// Returns the gradient of `narrowed`.
+static Tensor widening_backward(const Linear *linear, const Pass *pass, Tensor narrowed,
+                                Tensor d_y) {
     Tensor d_narrowed = pass_scratch(pass, narrowed.cols);
     for (int i = 0; i < linear->adapter_count; i++) {
         const LinearAdapter *adapter = &linear->adapters[i];
@@ -235,20 +233,30 @@ static void adapters_backward(const Linear *linear, const Pass *pass, Tensor x, 
         multiply(pass, (MatmulArgs){ranks_of(d_narrowed, adapter), part_of(d_y, adapter),
                                     parameter_value(adapter->b), .scale = adapter->scale});
     }
+    return d_narrowed;
+}
+
+// Adds the adapters' share of d_x to its product, or with dropout to d_x itself.
+static void narrowing_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor d_narrowed,
+                               MatmulArgs *d_x) {
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
     bool dropped = drops(linear, pass);
     Tensor spare = dropped ? pass_scratch(pass, linear->inputs) : (Tensor){0};
     for (int i = 0; i < count_products(linear, pass); i++) {
         const Parameter *a = linear->adapters[i].a;
         Tensor d_ranks = product_ranks(linear, pass, d_narrowed, i);
+        Tensor value = as_a(linear, parameter_value(a), d_ranks);
         if (dropped)
             drop(linear, pass, i, spare, x, false);
         add_outer(pass, as_a(linear, parameter_gradient(a), d_ranks), d_ranks, dropped ? spare : x,
                   1);
-        multiply(pass, (MatmulArgs){dropped ? spare : d_x, d_ranks,
-                                    as_a(linear, parameter_value(a), d_ranks),
-                                    .accumulate = accumulate && !dropped, .scale = 1});
-        if (dropped)
-            drop(linear, pass, i, d_x, spare, accumulate || i > 0);
+        if (!dropped) {
+            d_x->terms[d_x->term_count++] = (MatmulTerm){d_ranks, value, .scale = 1};
+        } else if (tensor_exists(d_x->c)) {
+            multiply(pass, (MatmulArgs){spare, d_ranks, value, .scale = 1});
+            drop(linear, pass, i, d_x->c, spare, d_x->accumulate);
+            d_x->accumulate = true;
+        }
     }
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }
@@ -261,10 +269,11 @@ void linear_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor na
     if (linear->bias && linear->bias->trains)
         op_sum_rows(pass->stream,
                     (SumRowsArgs){all_biases(linear, parameter_gradient(linear->bias)), d_y});
+    int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
+    MatmulArgs args = {d_x, d_y, .b_transposed = linear->transposed, accumulate, .scale = 1};
     if (linear->adapter_count > 0)
-        adapters_backward(linear, pass, x, narrowed, d_y, d_x, accumulate);
-    multiply_by_weights(linear, pass,
-                        (MatmulArgs){d_x, d_y, .b_transposed = linear->transposed,
-                                     .accumulate = accumulate || linear->adapter_count > 0,
-                                     .scale = 1});
+        narrowing_backward(linear, pass, x, widening_backward(linear, pass, narrowed, d_y), &args);
+    if (tensor_exists(d_x))
+        multiply_by_weights(linear, pass, args);
+    device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }

@@ -9,7 +9,7 @@
 #include "model/builder.h"
 #include "model/pass.h"
 
-enum { MOST_PARTS = 4 };
+enum { MOST_PARTS = MOST_TERMS };
 
 typedef struct {
     const char *name; // of the module, within the builder's scope; NULL ends a list
@@ -58,6 +58,6 @@ void linear_adapt(Linear *linear, Builder *builder, LinearSpec spec, const char 
 Tensor linear_forward(const Linear *linear, const Pass *pass, Tensor x, Tensor y);
 // Whether the backward pass reads x.
 bool linear_needs_input(const Linear *linear);
-// Adds to the parameters' gradients, and sets d_x, or adds to it with `accumulate`.
+// Adds to the parameters' gradients, and sets the optional d_x, or adds to it with `accumulate`.
 void linear_backward(const Linear *linear, const Pass *pass, Tensor x, Tensor narrowed, Tensor d_y,
                      Tensor d_x, bool accumulate);

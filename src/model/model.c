@@ -118,15 +118,17 @@ static void branch_backward(const Model *model, const Pass *pass, const Tape *ta
     int64_t mark = device_mark(pass->device, MEMORY_SCRATCH);
     Tensor d_y = pass_all_tokens(pass, pass->type, d_hidden);
     Tensor x = normed_input(branch, pass, tape->inputs[index]);
-    Tensor d_x = pass_scratch(pass, d_hidden.cols);
+    bool goes_on = index > 0 || model->embedding.first->trains || branch->norm.weight->trains;
+    Tensor d_x = goes_on ? pass_scratch(pass, d_hidden.cols) : (Tensor){0};
     branch->layer->backward(branch->layer, pass, x, d_y, d_x, tape->states[index]);
-    if (tensor.size > 1) {
+    if (goes_on && tensor.size > 1) {
         Tensor sum =
             device_take(pass->device, MEMORY_SCRATCH, TYPE_F32, d_hidden.rows, d_hidden.cols);
         exchange_reduce(pass->exchange, (Reduction){tensor, d_x, sum});
         d_x = sum;
     }
-    norm_backward(&branch->norm, pass, tape->inputs[index], d_x, d_hidden, true);
+    if (goes_on)
+        norm_backward(&branch->norm, pass, tape->inputs[index], d_x, d_hidden, true);
     device_rewind(pass->device, MEMORY_SCRATCH, mark);
 }
 

@@ -94,6 +94,22 @@ static void make_add(Case *test) {
                                    perhaps(test, like_any(test, x))}});
 }
 
+// Side by side, some with a gap before them.
+static void add_terms(Case *test, MatmulArgs *args, int64_t groups) {
+    for (int64_t col = 0;
+         col < args->c.cols && args->term_count < MOST_TERMS && pick(test, 0, 3) > 0;) {
+        col += flip(test) ? 0 : pick(test, 0, args->c.cols - col - 1);
+        int64_t cols = flip(test) ? args->c.cols - col : pick(test, 1, args->c.cols - col);
+        int64_t depth = pick(test, 1, pick(test, 0, 7) > 0 ? 33 : 250);
+        MatmulTerm *term = &args->terms[args->term_count++];
+        *term = (MatmulTerm){strided(test, args->a.type, args->c.rows, depth), .scale = 0.7F, col};
+        term->b_transposed = flip(test);
+        term->b = term->b_transposed ? strided(test, args->a.type, groups * cols, depth)
+                                     : strided(test, args->a.type, groups * depth, cols);
+        col += cols;
+    }
+}
+
 static void make_grouped_matmul(Case *test, NumberType type, int64_t cols, int64_t depth,
                                 int64_t layout) {
     enum { GROUPS = 4 };
@@ -110,6 +126,8 @@ static void make_grouped_matmul(Case *test, NumberType type, int64_t cols, int64
                                   ? strided(test, type, GROUPS * cols, depth)
                                   : strided(test, type, layout == 1 ? rows : GROUPS * depth, cols),
                               .a_transposed = layout == 1, layout == 2, flip(test), 0.5F, starts}});
+    if (layout != 1 && flip(test))
+        add_terms(test, &test->ops[0].matmul, GROUPS);
 }
 
 static void make_matmul(Case *test) {
@@ -131,6 +149,8 @@ static void make_matmul(Case *test) {
                  layout == 2 ? strided(test, type, cols, depth) : strided(test, type, depth, cols),
                  perhaps(test, dense(test, TYPE_F32, 1, cols)), layout == 1, layout == 2,
                  flip(test), pick(test, 0, 3) == 0 ? 0.3F : 1}});
+    if (layout != 1 && flip(test))
+        add_terms(test, &test->ops[0].matmul, 1);
 }
 
 static void make_gather_rows(Case *test) {

@@ -66,8 +66,9 @@ bool cpu_backend_open(Backend *backend, int threads, Error *error) {
     // In f32, oneDNN 2.6 reaches 60% of the tile primitive's speed on Zen.
     cpu->onednn_f32 = level == CPU_PORTABLE;
     cpu->onednn_bf16 = cpu->tiles.has_bf16;
-    // Where a product is added to its result, as with LoRA, the tile primitive is up to 20% ahead.
-    cpu->onednn_adds = level != CPU_AVX512;
+    // Where a product is added to its result, the tile primitive is up to 20% ahead.
+    cpu->onednn_adds = level == CPU_PORTABLE || level == CPU_AMX;
+    backend->joins_terms = cpu->onednn_adds ? NULL : cpu_joins_terms;
     backend->state = cpu;
     backend->close = close_cpu;
     backend->has_bf16 = cpu->tiles.has_bf16;

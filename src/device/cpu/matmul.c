@@ -9,8 +9,12 @@
 #include <omp.h>
 
 enum {
-    BLOCK_WORDS = 384, // of depth; with BLOCK_COLS, a right operand that stays in the L2 cache
-    BLOCK_COLS = 256,
+    // A right operand of this many words stays in the L2 cache. It is deep, so that few products
+    // need partial sums; or wide, so that more columns share the packing of a left operand.
+    BLOCK_WORDS = 96 * 1024,
+    DEEP_WORDS = 512,
+    WIDE_COLS = 256,
+    TERM_WORDS = 192,
     BLOCK_ROWS = 1056,
     STRIP_ROWS = 96, // of `a`, packed at a time: little beside the right operand in that cache
     ROW_STEP = 12,   // what every register block divides
@@ -25,22 +29,31 @@ typedef struct {
     Matrix a, b, c;
     NumberType type; // of the words
     int64_t depth, depth_step;
-    bool packs_left, sums_aside;
-    int64_t block_rows, block_cols;
+    bool packs_left;
+    int64_t block_rows, block_cols, col_blocks;
     void (*run)(const void *job, int64_t task, char *room);
     int64_t tasks;
 } Job;
 
 typedef struct {
     char *left, *right;
+} OperandRoom;
+
+typedef struct {
+    OperandRoom product, term;
     Matrix sums;
 } Room;
 
+static OperandRoom carve_operands(CpuCarver *carver, int64_t words) {
+    OperandRoom room = {cpu_carve(carver, tile_room(STRIP_ROWS, words, TYPE_F32))};
+    room.right = cpu_carve(carver, tile_room(WIDE_COLS, words, TYPE_F32));
+    return room;
+}
+
 static Room carve_room(CpuCarver *carver) {
-    Room room;
-    room.left = cpu_carve(carver, tile_room(STRIP_ROWS, BLOCK_WORDS, TYPE_F32));
-    room.right = cpu_carve(carver, tile_room(BLOCK_COLS, BLOCK_WORDS, TYPE_F32));
-    room.sums = cpu_carve_matrix(carver, TYPE_F32, BLOCK_ROWS, BLOCK_COLS + TILE_SIDE);
+    Room room = {carve_operands(carver, DEEP_WORDS)};
+    room.term = carve_operands(carver, TERM_WORDS);
+    room.sums = cpu_carve_matrix(carver, TYPE_F32, BLOCK_ROWS, WIDE_COLS + TILE_SIDE);
     return room;
 }
 
@@ -59,46 +72,100 @@ static const float *bias_from(const Job *job, int64_t col) {
     return tensor_exists(job->args->bias) ? host_at(job->args->bias, 0, col) : NULL;
 }
 
+// Columns of c that have the same term, or none.
+typedef struct {
+    int64_t first, end;
+    const MatmulTerm *term;
+} Columns;
+
+static Columns columns_from(const MatmulArgs *args, int64_t first) {
+    for (const MatmulTerm *term = args->terms; term < args->terms + args->term_count; term++) {
+        int64_t end = term->first_col + matmul_term_columns(args, term).cols;
+        if (first < end)
+            return first < term->first_col ? (Columns){first, term->first_col}
+                                           : (Columns){first, end, term};
+    }
+    return (Columns){first, args->c.cols};
+}
+
+static int64_t count_col_blocks(const MatmulArgs *args, int64_t block_cols) {
+    int64_t count = 0;
+    for (Columns run = columns_from(args, 0); run.first < run.end;
+         run = columns_from(args, run.end))
+        count += size_divide_up(run.end - run.first, block_cols);
+    return count;
+}
+
+static Columns col_block(const Job *job, int64_t index) {
+    Columns run = columns_from(job->args, 0);
+    while (run.first + index * job->block_cols >= run.end) {
+        index -= size_divide_up(run.end - run.first, job->block_cols);
+        run = columns_from(job->args, run.end);
+    }
+    run.first += index * job->block_cols;
+    run.end = size_min(run.end, run.first + job->block_cols);
+    return run;
+}
+
+// Some of the depth and some of the columns of a right operand.
+static TileTerm pack_right(const Job *job, Matrix b, bool transposed, int64_t first, int64_t depth,
+                           int64_t col, int64_t cols, OperandRoom room) {
+    b = transposed ? matrix_part(b, col, cols, first, depth)
+                   : matrix_part(b, first, depth, col, cols);
+    return (TileTerm){.right = job->tiles->right(b, transposed, job->type, room.right),
+                      .depth = tile_words(depth, job->type)};
+}
+
+// Adds the depth from `first` on to the block of c that starts in `row`. The term and the bias go
+// with the first of it.
+static void multiply_depth(const Job *job, const Room *room, int64_t row, Columns cols,
+                           int64_t first) {
+    const MatmulArgs *args = job->args;
+    const MatmulTerm *term = first == 0 ? cols.term : NULL;
+    int64_t depth = size_min(job->depth_step, job->depth - first);
+    Matrix c = matrix_part(job->c, row, job->block_rows, cols.first, cols.end - cols.first);
+    Matrix sums = c.type == TYPE_F32 ? c : matrix_part(room->sums, 0, c.rows, 0, c.cols);
+    TileProduct product = {.type = job->type,
+                           .term = pack_right(job, job->b, args->b_transposed, first, depth,
+                                              cols.first, c.cols, room->product),
+                           .scale = args->scale,
+                           .addend_scale = 1,
+                           .bias = first == 0 ? bias_from(job, cols.first) : NULL};
+    if (term) {
+        product.extra = pack_right(job, matrix_of(term->b), term->b_transposed, 0, term->a.cols,
+                                   cols.first - term->first_col, c.cols, room->term);
+        product.extra_scale = term->scale;
+    }
+    for (int64_t done = 0; done < c.rows; done += STRIP_ROWS) {
+        product.c = matrix_rows(first + depth < job->depth ? sums : c, done, STRIP_ROWS);
+        if (first > 0 || args->accumulate)
+            product.addend = matrix_rows(first > 0 ? sums : c, done, STRIP_ROWS);
+        int64_t rows = product.c.rows;
+        Matrix a = args->a_transposed ? matrix_part(job->a, first, depth, row + done, rows)
+                                      : matrix_part(job->a, row + done, rows, first, depth);
+        product.term.left = job->tiles->left(a, args->a_transposed, job->type, room->product.left);
+        if (term)
+            product.extra.left = job->tiles->left(matrix_rows(matrix_of(term->a), row + done, rows),
+                                                  false, job->type, room->term.left);
+        job->tiles->multiply(&product);
+    }
+}
+
 static void block_task(const void *data, int64_t task, char *memory) {
     const Job *job = data;
-    const MatmulArgs *args = job->args;
     Room room = carve_room(&(CpuCarver){.room = memory});
-    int64_t col_blocks = size_divide_up(job->c.cols, job->block_cols);
-    int64_t row = task / col_blocks * job->block_rows;
-    int64_t col = task % col_blocks * job->block_cols;
-    Matrix c = matrix_part(job->c, row, job->block_rows, col, job->block_cols);
-    Matrix sums = matrix_part(room.sums, 0, c.rows, 0, c.cols);
-    for (int64_t first = 0; first == 0 || first < job->depth; first += job->depth_step) {
-        int64_t depth = size_min(job->depth_step, job->depth - first);
-        Matrix b = args->b_transposed ? matrix_part(job->b, col, c.cols, first, depth)
-                                      : matrix_part(job->b, first, depth, col, c.cols);
-        bool direct = !job->sums_aside;
-        TileProduct product = {.right =
-                                   job->tiles->right(b, args->b_transposed, job->type, room.right),
-                               .type = job->type,
-                               .depth = tile_words(depth, job->type),
-                               .bias = direct && first == 0 ? bias_from(job, col) : NULL,
-                               .scale = direct ? args->scale : 1,
-                               .accumulate = first > 0 || (direct && args->accumulate)};
-        for (int64_t done = 0; done < c.rows; done += STRIP_ROWS) {
-            product.c = matrix_rows(direct ? c : sums, done, STRIP_ROWS);
-            int64_t rows = product.c.rows;
-            Matrix a = args->a_transposed ? matrix_part(job->a, first, depth, row + done, rows)
-                                          : matrix_part(job->a, row + done, rows, first, depth);
-            product.left = job->tiles->left(a, args->a_transposed, job->type, room.left);
-            job->tiles->multiply(&product);
-        }
-    }
-    if (job->sums_aside)
-        job->tiles->finish(&c, &sums, args->scale, bias_from(job, col), args->accumulate);
+    Columns cols = col_block(job, task % job->col_blocks);
+    for (int64_t first = 0; first == 0 || first < job->depth; first += job->depth_step)
+        multiply_depth(job, &room, task / job->col_blocks * job->block_rows, cols, first);
 }
 
 // Picks the blocks with which the busiest thread ends first. Costs are in multiplications for each
 // unit of depth: fetching and packing an element takes as long as a dozen of them.
 static void choose_blocks(Job *job, int threads) {
     int64_t fewest = size_divide_up(job->c.rows, BLOCK_ROWS);
+    int64_t widest = BLOCK_WORDS / tile_words(job->depth_step, job->type) / TILE_PANEL * TILE_PANEL;
     double best = INFINITY;
-    for (int64_t cols = BLOCK_COLS; cols > 0; cols -= TILE_PANEL)
+    for (int64_t cols = size_min(widest, WIDE_COLS); cols > 0; cols -= TILE_PANEL)
         for (int64_t parts = fewest; parts < fewest + threads; parts++) {
             int64_t rows = size_round_up(size_divide_up(job->c.rows, parts), ROW_STEP);
             int64_t tasks = size_divide_up(job->c.rows, rows) * size_divide_up(job->c.cols, cols);
@@ -111,6 +178,7 @@ static void choose_blocks(Job *job, int threads) {
                 job->block_cols = cols;
             }
         }
+    job->col_blocks = count_col_blocks(job->args, job->block_cols);
 }
 
 // Generation: one pass over the weights, with nothing packed.
@@ -126,7 +194,7 @@ static void dot_task(const void *data, int64_t task, char *memory) {
 static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args) {
     int64_t depth = args->a_transposed ? args->a.rows : args->a.cols;
     return (args->a.type == TYPE_BF16 ? cpu->onednn_bf16 : cpu->onednn_f32) && args->scale == 1 &&
-           (cpu->onednn_adds || !args->accumulate) &&
+           args->term_count == 0 && (cpu->onednn_adds || !args->accumulate) &&
            size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
 }
 
@@ -151,16 +219,14 @@ static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool ma
         job.tasks = size_divide_up(job.c.cols, DOT_COLS);
         return job;
     }
-    int64_t most = BLOCK_WORDS * (job.type == TYPE_BF16 ? 2 : 1);
-    int64_t steps = size_max(size_divide_up(job.depth, most), 1);
-    job.depth_step = size_round_up(size_divide_up(size_max(job.depth, 1), steps), 2 * TILE_SIDE);
     job.packs_left = args->a_transposed || job.a.type != job.type ||
                      (job.type == TYPE_BF16 && job.depth % 2 != 0);
-    job.sums_aside = steps > 1 && job.c.type != TYPE_F32;
+    int64_t steps = size_divide_up(tile_words(size_max(job.depth, 1), job.type),
+                                   job.packs_left ? BLOCK_WORDS / WIDE_COLS : DEEP_WORDS);
+    job.depth_step = size_round_up(size_divide_up(size_max(job.depth, 1), steps), 2 * TILE_SIDE);
     choose_blocks(&job, threads);
     job.run = block_task;
-    job.tasks =
-        size_divide_up(job.c.rows, job.block_rows) * size_divide_up(job.c.cols, job.block_cols);
+    job.tasks = size_divide_up(job.c.rows, job.block_rows) * job.col_blocks;
     return job;
 }
 
@@ -201,6 +267,13 @@ static void matmul(const KernelContext *context, const Op *op) {
         tasks.count = job.tasks;
         cpu_run(cpu, tasks);
     }
+}
+
+bool cpu_joins_terms(const MatmulArgs *args) {
+    bool joins = !tensor_exists(args->group_starts) && args->c.rows > FEW_ROWS && args->a.cols > 0;
+    for (int i = 0; i < args->term_count; i++)
+        joins = joins && args->terms[i].a.cols <= TERM_WORDS;
+    return joins;
 }
 
 void cpu_add_matmul(Kernel *kernels) {

@@ -17,18 +17,25 @@ enum {
 // vectors of columns] words. A product may use only the first rows, columns or depth of either.
 typedef struct {
     const char *data;
-    int64_t pitch, panel_pitch; // bytes
+    int64_t step, pitch; // bytes to the next word of the depth, and to the next row or panel
 } TileOperand;
 
-// c = scale * left right + bias + (accumulate ? c : 0)
+typedef struct {
+    TileOperand left, right;
+    int64_t depth; // in words
+} TileTerm;
+
+// c = scale * (term + extra_scale * extra) + addend_scale * addend + bias
 typedef struct {
     Matrix c;
-    TileOperand left, right;
     NumberType type; // of the words
-    int64_t depth;   // in words
-    const float *bias;
+    TileTerm term;
     float scale;
-    bool accumulate;
+    Matrix addend; // optional; may be c
+    float addend_scale;
+    const float *bias; // optional
+    TileTerm extra;    // optional
+    float extra_scale;
 } TileProduct;
 
 typedef struct {
@@ -47,6 +54,11 @@ typedef struct {
     void (*leave)(void);
     bool has_bf16;
 } Tiles;
+
+// For a matrix of the words' type. If that is bf16, its columns are even or followed by a zero.
+static inline TileOperand tile_left_in_place(Matrix matrix) {
+    return (TileOperand){matrix.data, TILE_WORD, matrix.pitch};
+}
 
 static inline int64_t tile_words(int64_t depth, NumberType type) {
     return type == TYPE_BF16 ? (depth + 1) / 2 : depth;

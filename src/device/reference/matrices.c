@@ -40,6 +40,13 @@ static double product_element(const MatmulArgs *args, int64_t row, int64_t col) 
     for (int64_t k = 0; k < depth; k++)
         sum += (args->a_transposed ? host_get(args->a, k, row) : host_get(args->a, row, k)) *
                (args->b_transposed ? host_get(args->b, col, k) : host_get(args->b, k, col));
+    for (const MatmulTerm *term = args->terms; term < args->terms + args->term_count; term++) {
+        int64_t own = col - term->first_col;
+        bool reaches = own >= 0 && own < matmul_term_columns(args, term).cols;
+        for (int64_t k = 0; reaches && k < term->a.cols; k++)
+            sum += term->scale * host_get(term->a, row, k) *
+                   (term->b_transposed ? host_get(term->b, own, k) : host_get(term->b, k, own));
+    }
     return sum;
 }
 

@@ -126,8 +126,8 @@ static void attend_to_keys(const Heads *heads, const Room *room, int64_t kv_head
                            tiles->left(queries, false, heads->type, room->queries), keys,
                            heads->size, args->scale * LOG2_E, false);
             update_softmax(room, row, rows, seen, cols);
-            heads_multiply(heads, matrix_rows(room->sums, row, rows), as_left(room->weights),
-                           values, cols, 1, true);
+            heads_multiply(heads, matrix_rows(room->sums, row, rows),
+                           tile_left_in_place(room->weights), values, cols, 1, true);
         }
 }
 

@@ -34,18 +34,12 @@ static inline float *log_sums_at(const Heads *heads, int64_t head, int64_t token
 
 static inline void heads_multiply(const Heads *heads, Matrix c, TileOperand left, TileOperand right,
                                   int64_t depth, float scale, bool accumulate) {
-    heads->tiles->multiply(&(TileProduct){.c = c,
-                                          .left = left,
-                                          .right = right,
-                                          .type = heads->type,
-                                          .depth = tile_words(depth, heads->type),
-                                          .scale = scale,
-                                          .accumulate = accumulate});
-}
-
-// A matrix that the kernel wrote itself, in the words' type and padded with zeros.
-static inline TileOperand as_left(Matrix matrix) {
-    return (TileOperand){.data = matrix.data, .pitch = matrix.pitch};
+    heads->tiles->multiply(&(TileProduct){c,
+                                          heads->type,
+                                          {left, right, tile_words(depth, heads->type)},
+                                          scale,
+                                          accumulate ? c : (Matrix){0},
+                                          1});
 }
 
 // Hides the keys from `seen` on in a row of scores, whose size is a whole number of vectors.

@@ -149,8 +149,8 @@ static void strip_backward(const Job *job, const Room *room, const Keys *keys, i
     softmax_backward(room, log_sums_at(heads, head, token), job->expected + row, rows, seen, cols);
     add_to_keys(heads, room, keys->d_v, d_out, matrix_part(room->weights, 0, rows, 0, cols), 1);
     add_to_keys(heads, room, keys->d_k, q, matrix_part(room->d_scores, 0, rows, 0, cols), scale);
-    heads_multiply(heads, matrix_rows(job->d_q, row, rows), as_left(room->d_scores), keys->keys,
-                   cols, scale, job->round > 0);
+    heads_multiply(heads, matrix_rows(job->d_q, row, rows), tile_left_in_place(room->d_scores),
+                   keys->keys, cols, scale, job->round > 0);
 }
 
 static void store_keys(const Job *job, const Room *room, int64_t kv_head, Block block) {

@@ -1,148 +1,158 @@
 // A chunk of the delta rule, and the forward pass.
 #include "device/cpu/vector/delta_rule.h"
 
-Matrix chunk_carve_rows(const Chunk *chunk, CpuCarver *carver, int64_t cols) {
-    // An odd number of cache lines a row spreads the rows over the cache's sets.
-    int64_t width = size_round_up(cols == SQUARE ? CHUNK : cols, TILE_SIDE) | TILE_SIDE;
-    return matrix_part(cpu_carve_matrix(carver, TYPE_F32, CHUNK, width), 0, chunk->tokens, 0,
-                       cols == SQUARE ? chunk->tokens : cols);
-}
+enum { CHUNK_VECTORS = CHUNK / LANES };
 
 Chunk chunk_carve(const DeltaHeads *heads, CpuCarver *carver, int64_t head, int64_t first,
                   int64_t end) {
     Chunk chunk = {heads, .first = first, .tokens = size_min(end - first, CHUNK), .head = head};
-    int64_t side = size_max(size_max(heads->keys, heads->values), CHUNK);
-    chunk.left = cpu_carve(carver, tile_room(side, side, TYPE_F32));
-    chunk.right = cpu_carve(carver, tile_room(side, side, TYPE_F32));
-    chunk.q = chunk_carve_rows(&chunk, carver, heads->keys);
-    chunk.k = chunk_carve_rows(&chunk, carver, heads->keys);
-    chunk.decays = chunk_carve_rows(&chunk, carver, SQUARE);
-    chunk.overlaps = chunk_carve_rows(&chunk, carver, SQUARE);
-    chunk.inverse = chunk_carve_rows(&chunk, carver, SQUARE);
-    chunk.recalled = chunk_carve_rows(&chunk, carver, heads->values);
-    chunk.missed = chunk_carve_rows(&chunk, carver, heads->values);
+    chunk.left = cpu_carve(carver, tile_room(CHUNK, heads->keys, TYPE_F32));
+    chunk.right = cpu_carve(carver, tile_room(CHUNK, heads->keys, TYPE_F32));
+    chunk.kept_q = chunk_carve_rows(&chunk, carver, heads->keys);
+    chunk.kept_k = chunk_carve_rows(&chunk, carver, heads->keys);
+    chunk.lasting_k = chunk_carve_rows(&chunk, carver, heads->keys);
+    chunk.decays = chunk_carve_rows(&chunk, carver, CHUNK);
+    chunk.scores = chunk_carve_rows(&chunk, carver, CHUNK);
+    chunk.solver = chunk_carve_rows(&chunk, carver, CHUNK);
     chunk.changes = chunk_carve_rows(&chunk, carver, heads->values);
-    chunk.work = chunk_carve_rows(&chunk, carver, heads->values);
     return chunk;
 }
 
-void chunk_multiply(const Chunk *chunk, Matrix c, Matrix a, Matrix b, int form) {
-    const Tiles *tiles = chunk->heads->tiles;
-    NumberType type = HAS_BF16 && a.type == b.type ? a.type : TYPE_F32;
-    // With so few rows in c, packing b would take a third as long as the product.
-    bool in_place = !(form & RIGHT_TRANSPOSED) && b.type == TYPE_F32 && b.cols % LANES == 0;
-    tiles->multiply(&(TileProduct){
-        .c = c,
-        .left = tiles->left(a, form & LEFT_TRANSPOSED, type, chunk->left),
-        .right = in_place ? (TileOperand){b.data, b.pitch, PANEL_COLS * TILE_WORD}
-                          : tiles->right(b, form & RIGHT_TRANSPOSED, type, chunk->right),
-        .type = type,
-        .depth = tile_words(form & LEFT_TRANSPOSED ? a.rows : a.cols, type),
-        .scale = 1,
-        .accumulate = form & ADDED});
+void chunk_carve_solution(Chunk *chunk, CpuCarver *carver) {
+    chunk->solution.overlaps = chunk_carve_rows(chunk, carver, CHUNK);
+    chunk->solution.inverse = chunk_carve_rows(chunk, carver, CHUNK);
+    chunk->solution.errors = chunk_carve_rows(chunk, carver, chunk->heads->values);
+}
+
+ALWAYS_INLINE void scale_as(NumberType type, Matrix to, Matrix from, const float *factors,
+                            float sign) {
+    from.type = type;
+    for (int64_t row = 0; row < to.rows; row++) {
+        float factor = factors ? sign * factors[row] : sign;
+        float *out = matrix_floats(to, row);
+        Row in = row_in(from, row);
+        int64_t col = 0;
+        for (; col + LANES <= in.size; col += LANES)
+            floats_store(out + col, factor * row_load_whole(in, col));
+        if (col < in.size)
+            floats_store(out + col, factor * row_load(in, col));
+    }
 }
 
 void chunk_scale(Matrix to, Matrix from, const float *factors, float sign) {
-    bool plain = to.type == TYPE_F32 && from.type == TYPE_F32 && to.cols % LANES == 0;
-    for (int64_t row = 0; row < to.rows; row++) {
-        float factor = factors ? sign * factors[row] : sign;
-        if (!plain)
-            row_scale(row_in(to, row), row_in(from, row), factor, false);
-        for (int64_t col = 0; plain && col < to.cols; col += LANES)
-            floats_store(matrix_floats(to, row) + col,
-                         factor * floats_load(matrix_floats(from, row) + col));
-    }
+    if (from.type == TYPE_BF16)
+        scale_as(TYPE_BF16, to, from, factors, sign);
+    else
+        scale_as(TYPE_F32, to, from, factors, sign);
 }
 
 static void read_gates(Chunk *chunk) {
-    Tensor gates = chunk->heads->args->gates;
+    Matrix gates = matrix_rows(matrix_of(chunk->heads->args->gates), chunk->first, chunk->tokens);
     double sum = 0;
     for (int64_t t = 0; t < chunk->tokens; t++) {
-        sum += host_get(gates, chunk->first + t, chunk->head);
+        sum += matrix_floats(gates, t)[chunk->head];
         chunk->sums[t] = (float)sum;
-        chunk->strengths[t] =
-            (float)host_get(gates, chunk->first + t, gates.cols / 2 + chunk->head);
+        chunk->strengths[t] = matrix_floats(gates, t)[gates.cols / 2 + chunk->head];
     }
-    for (int64_t t = 0; t < chunk->tokens; t++) {
-        chunk->kept[t] = expf(chunk->sums[t]);
-        chunk->lasting[t] = expf((float)sum - chunk->sums[t]);
-        // Masked before the exponential, which would overflow above the diagonal.
-        for (int64_t s = 0; s < chunk->tokens; s += LANES)
-            row_store(
-                row_in(chunk->decays, t), s,
+    for (int64_t s = 0; s < chunk->tokens; s += LANES) {
+        Floats sums = floats_load(chunk->sums + s);
+        floats_store(chunk->kept + s, floats_exp2(LOG2_E * sums));
+        floats_store(chunk->lasting + s, floats_exp2(LOG2_E * ((float)sum - sums)));
+    }
+    // Masked before the exponential, which would overflow above the diagonal.
+    for (int64_t t = 0; t < chunk->tokens; t++)
+        for (int64_t s = 0; s < CHUNK; s += LANES)
+            floats_store(
+                matrix_floats(chunk->decays, t) + s,
                 floats_exp2(floats_first(LOG2_E * (chunk->sums[t] - floats_load(chunk->sums + s)),
                                          t + 1 - s, -INFINITY)));
-    }
-}
-
-static void apply_decays(const Chunk *chunk, Matrix square) {
-    for (int64_t t = 0; t < chunk->tokens; t++)
-        for (int64_t s = 0; s < chunk->tokens; s += LANES)
-            row_store(row_in(square, t), s,
-                      row_load(row_in(square, t), s) * row_load(row_in(chunk->decays, t), s));
-}
-
-// Forward substitution, a row of the inverse at a time.
-static void invert(const Chunk *chunk) {
-    enum { VECTORS = CHUNK / LANES };
-    for (int64_t t = 0; t < chunk->tokens; t++) {
-        const float *overlaps = matrix_floats(chunk->overlaps, t);
-        float *row = matrix_floats(chunk->inverse, t);
-        Floats sums[VECTORS] = {0};
-        for (int64_t s = 0; s < t; s++) {
-            UNROLLED
-            for (int i = 0; i < VECTORS; i++)
-                sums[i] += overlaps[s] * floats_load(matrix_floats(chunk->inverse, s) + i * LANES);
-        }
-        UNROLLED
-        for (int i = 0; i < VECTORS; i++)
-            floats_store(row + i * LANES, -chunk->strengths[t] * sums[i]);
-        row[t] = 1;
-    }
 }
 
 // Products of two inputs lose nothing in their own type, which may be the faster one.
-static Matrix key_part(const Chunk *chunk, Tensor tensor) {
-    return chunk_part(chunk, tensor, chunk->head / chunk->heads->group, chunk->heads->keys);
+static NumberType input_words(const Chunk *chunk) {
+    return HAS_BF16 ? chunk->k.type : TYPE_F32;
 }
 
-void chunk_solve(Chunk *chunk, Matrix state) {
+void chunk_prepare(Chunk *chunk) {
     const DeltaHeads *heads = chunk->heads;
-    Matrix v = chunk_part(chunk, heads->args->v, chunk->head, heads->values);
+    chunk->q = chunk_part(chunk, heads->args->q, chunk->head / heads->group, heads->keys);
+    chunk->k = chunk_part(chunk, heads->args->k, chunk->head / heads->group, heads->keys);
+    chunk->v = chunk_part(chunk, heads->args->v, chunk->head, heads->values);
+    chunk->keys_transposed = heads->tiles->right(chunk->k, true, input_words(chunk), chunk->right);
     read_gates(chunk);
-    Matrix k = key_part(chunk, heads->args->k);
-    chunk_scale(chunk->k, k, NULL, 1);
-    chunk_multiply(chunk, chunk->overlaps, k, k, RIGHT_TRANSPOSED);
-    apply_decays(chunk, chunk->overlaps);
-    invert(chunk);
-    chunk_multiply(chunk, chunk->recalled, chunk->k, state, PLAIN);
-    for (int64_t t = 0; t < chunk->tokens; t++)
-        for (int64_t col = 0; col < heads->values; col += LANES) {
-            Floats missed = row_load(row_in(v, t), col) -
-                            chunk->kept[t] * row_load(row_in(chunk->recalled, t), col);
-            row_store(row_in(chunk->missed, t), col, missed);
-            row_store(row_in(chunk->work, t), col, chunk->strengths[t] * missed);
-        }
-    chunk_multiply(chunk, chunk->changes, chunk->inverse, chunk->work, PLAIN);
+    chunk_scale(chunk->kept_k, chunk->k, chunk->kept, -1);
+    chunk_scale(chunk->lasting_k, chunk->k, chunk->lasting, 1);
 }
 
-void chunk_scores(const Chunk *chunk, Matrix scores) {
-    Matrix q = key_part(chunk, chunk->heads->args->q);
-    chunk_scale(chunk->q, q, NULL, 1);
-    chunk_multiply(chunk, scores, q, key_part(chunk, chunk->heads->args->k), RIGHT_TRANSPOSED);
-    apply_decays(chunk, scores);
+// square = x K^T L, with or without its diagonal
+static void meet_keys(const Chunk *chunk, Matrix square, Matrix x, bool diagonal) {
+    const Tiles *tiles = chunk->heads->tiles;
+    NumberType type = input_words(chunk);
+    tiles->multiply(&(TileProduct){matrix_cols(square, 0, size_round_up(chunk->tokens, LANES)),
+                                   type,
+                                   {tiles->left(x, false, type, chunk->left),
+                                    chunk->keys_transposed, tile_words(x.cols, type)},
+                                   1});
+    for (int64_t t = 0; t < chunk->tokens; t++)
+        for (int64_t s = 0; s < CHUNK; s += LANES) {
+            float *at = matrix_floats(square, t) + s;
+            floats_store(
+                at, floats_first(floats_load(at) * floats_load(matrix_floats(chunk->decays, t) + s),
+                                 t + diagonal - s, 0));
+        }
+}
+
+// Forward substitution, a row of the inverse at a time. The same sums give the solver.
+static void invert(const Chunk *chunk) {
+    Matrix inverse = chunk->solution.inverse;
+    for (int64_t t = 0; t < chunk->tokens; t++) {
+        const float *overlaps = matrix_floats(chunk->solution.overlaps, t);
+        Floats sums[CHUNK_VECTORS] = {0};
+        for (int64_t s = 0; s < t; s++) {
+            UNROLLED
+            for (int i = 0; i < CHUNK_VECTORS; i++)
+                sums[i] += overlaps[s] * floats_load(matrix_floats(inverse, s) + i * LANES);
+        }
+        UNROLLED
+        for (int i = 0; i < CHUNK_VECTORS; i++) {
+            Floats unit = floats_select(lane_numbers() == (int32_t)t - i * LANES, floats_splat(1),
+                                        (Floats){0});
+            floats_store(matrix_floats(inverse, t) + i * LANES,
+                         unit - chunk->strengths[t] * sums[i]);
+            floats_store(matrix_floats(chunk->solver, t) + i * LANES,
+                         unit - floats_load(chunk->strengths + i * LANES) * sums[i]);
+        }
+    }
+}
+
+void chunk_solve(const Chunk *chunk, Matrix state) {
+    Matrix missed = chunk->changes;
+    meet_keys(chunk, chunk->solution.overlaps, chunk->k, false);
+    invert(chunk);
+    chunk_scale(missed, chunk->v, NULL, 1);
+    chunk_multiply(
+        chunk, (TileProduct){missed, .term = term_of(chunk->kept_k, state), .addend = missed, 1});
+    chunk_multiply(chunk,
+                   (TileProduct){chunk->solution.errors, .term = term_of(chunk->solver, missed)});
+    chunk_scale(chunk->changes, chunk->solution.errors, chunk->strengths, 1);
+}
+
+void chunk_score(const Chunk *chunk) {
+    chunk_scale(chunk->kept_q, chunk->q, chunk->kept, 1);
+    meet_keys(chunk, chunk->scores, chunk->q, true);
 }
 
 void chunk_advance(const Chunk *chunk, Matrix before, Matrix after) {
-    chunk_scale(after, before, NULL, chunk->kept[chunk->tokens - 1]);
-    chunk_scale(chunk->work, chunk->changes, chunk->lasting, 1);
-    chunk_multiply(chunk, after, chunk->k, chunk->work, LEFT_TRANSPOSED | ADDED);
+    chunk_multiply(chunk,
+                   (TileProduct){after, .term = transposed_term(chunk->lasting_k, chunk->changes),
+                                 .addend = before, chunk->kept[chunk->tokens - 1]});
 }
 
 static int64_t room_bytes(const DeltaHeads *heads) {
     CpuCarver carver = {0};
-    cpu_carve_matrix(&carver, TYPE_F32, 2 * heads->keys, heads->values);
-    chunk_carve(heads, &carver, 0, 0, CHUNK);
+    carve_padded(&carver, 2 * heads->keys, heads->values);
+    Chunk chunk = chunk_carve(heads, &carver, 0, 0, CHUNK);
+    chunk_carve_solution(&chunk, &carver);
     return carver.used;
 }
 
@@ -155,16 +165,15 @@ static void segment_forward(const DeltaHeads *heads, int64_t head, Segment segme
                             CpuCarver room) {
     const DeltaRuleArgs *args = heads->args;
     for (int64_t first = segment.first; first < segment.end; first += CHUNK) {
-        Chunk chunk =
-            chunk_carve(heads, &(CpuCarver){room.room, room.used}, head, first, segment.end);
-        Matrix scores = chunk.overlaps; // both are done with once the chunk is solved
-        Matrix out = chunk.recalled;
+        CpuCarver carver = room;
+        Chunk chunk = chunk_carve(heads, &carver, head, first, segment.end);
+        chunk_carve_solution(&chunk, &carver);
+        chunk_prepare(&chunk);
         chunk_solve(&chunk, state);
-        chunk_scores(&chunk, scores);
-        chunk_multiply(&chunk, out, chunk.q, state, PLAIN);
-        chunk_scale(out, out, chunk.kept, 1);
-        chunk_multiply(&chunk, out, scores, chunk.changes, ADDED);
-        chunk_scale(chunk_part(&chunk, args->out, head, heads->values), out, NULL, 1);
+        chunk_score(&chunk);
+        chunk_multiply(&chunk, (TileProduct){chunk_part(&chunk, args->out, head, heads->values),
+                                             .term = term_of(chunk.kept_q, state),
+                                             .extra = term_of(chunk.scores, chunk.changes)});
         if (first + CHUNK < segment.end || segment.end < segment.heirs_end ||
             tensor_exists(args->memory))
             chunk_advance(&chunk, state, state);
@@ -180,14 +189,18 @@ static void head_task(const void *data, int64_t task, char *memory) {
     if (segment_continues(segment))
         return;
     CpuCarver carver = {memory};
-    Matrix states = cpu_carve_matrix(&carver, TYPE_F32, 2 * heads->keys, heads->values);
+    Matrix states = carve_padded(&carver, 2 * heads->keys, heads->values);
     Matrix state = matrix_rows(states, 0, heads->keys);
     Matrix copy = matrix_rows(states, heads->keys, heads->keys);
-    if (tensor_exists(args->memory))
-        state = matrix_rows(matrix_of(args->memory), head * heads->keys, heads->keys);
-    else
+    Matrix stored = {0};
+    if (tensor_exists(args->memory)) {
+        stored = matrix_rows(matrix_of(args->memory), head * heads->keys, heads->keys);
+        chunk_scale(state, stored, NULL, 1);
+    } else {
         memset(state.data, 0, state.rows * state.pitch);
+    }
     segment_forward(heads, head, segment, state, carver);
+    heads->tiles->finish(&stored, &state, 1, NULL, false);
     for (int64_t heir = segment.index + 1; heir < segment.heirs_end_index; heir++) {
         chunk_scale(copy, state, NULL, 1);
         segment_forward(heads, head, segment_at(args->sample_starts, args->families, heir), copy,

@@ -1,5 +1,5 @@
-// The delta rule's backward pass. A task finds the state before each chunk of a sample again, and
-// then takes the chunks from the last to the first. It owns all value heads of one key head, so
+// The delta rule's backward pass. A task solves the chunks of a sample again and keeps a trace of
+// each, and then takes them from the last to the first. It owns all value heads of one key head, so
 // that d_q and d_k have one writer.
 #include "device/cpu/vector/delta_rule.h"
 
@@ -8,40 +8,66 @@ typedef struct {
     const DeltaRuleBackwardArgs *args;
 } Job;
 
-// A chunk's gradients, named after what they are the gradient of.
+// A chunk's gradients, named after what they are the gradient of, and what they need.
 typedef struct {
-    Matrix scores, d_scores, d_overlaps, symmetric; // [tokens, tokens]
-    Matrix d_out, d_changes, d_missed;              // [tokens, values]
-    Matrix d_q, d_k;                                // [tokens, keys]
-    char *flipped;                                  // room for the state's transpose
+    Matrix d_scores, d_overlaps, symmetric;       // [tokens, tokens]
+    Matrix d_out, d_changes, d_missed;            // [tokens, values]; missed is V - e^G K S
+    Matrix q, k, d_kept_q, d_kept_k, d_lasting_k; // [tokens, keys]
+    char *flipped;                                // room for a right operand
     float d_sums[CHUNK], d_strengths[CHUNK];
 } Gradients;
 
 static Gradients carve_gradients(const Chunk *chunk, CpuCarver *carver) {
+    const DeltaHeads *heads = chunk->heads;
     Gradients d = {0};
-    d.scores = chunk_carve_rows(chunk, carver, SQUARE);
-    d.d_scores = chunk_carve_rows(chunk, carver, SQUARE);
-    d.d_overlaps = chunk_carve_rows(chunk, carver, SQUARE);
-    d.symmetric = chunk_carve_rows(chunk, carver, SQUARE);
-    d.d_out = chunk_carve_rows(chunk, carver, chunk->heads->values);
-    d.d_changes = chunk_carve_rows(chunk, carver, chunk->heads->values);
-    d.d_missed = chunk_carve_rows(chunk, carver, chunk->heads->values);
-    d.d_q = chunk_carve_rows(chunk, carver, chunk->heads->keys);
-    d.d_k = chunk_carve_rows(chunk, carver, chunk->heads->keys);
-    d.flipped = cpu_carve(carver, tile_room(chunk->heads->values, chunk->heads->keys, TYPE_F32));
+    d.d_scores = chunk_carve_rows(chunk, carver, CHUNK);
+    d.d_overlaps = chunk_carve_rows(chunk, carver, CHUNK);
+    d.symmetric = chunk_carve_rows(chunk, carver, CHUNK);
+    d.d_out = chunk_carve_rows(chunk, carver, heads->values);
+    d.d_changes = chunk_carve_rows(chunk, carver, heads->values);
+    d.d_missed = chunk_carve_rows(chunk, carver, heads->values);
+    d.q = chunk_carve_rows(chunk, carver, heads->keys);
+    d.k = chunk_carve_rows(chunk, carver, heads->keys);
+    d.d_kept_q = chunk_carve_rows(chunk, carver, heads->keys);
+    d.d_kept_k = chunk_carve_rows(chunk, carver, heads->keys);
+    d.d_lasting_k = chunk_carve_rows(chunk, carver, heads->keys);
+    d.flipped = cpu_carve(carver, tile_room(heads->keys, heads->values + LANES, TYPE_F32));
     return d;
 }
 
-// The state's gradient in a prefix and in an heir, then the state before each chunk of the two.
-static Matrix carve_states(const DeltaHeads *heads, CpuCarver *carver) {
-    return cpu_carve_matrix(carver, TYPE_F32,
-                            (3 + size_divide_up(heads->args->longest, CHUNK)) * heads->keys,
-                            heads->values);
+// A trace is the state before a chunk, which this returns, and the chunk's solution.
+static Matrix carve_trace(Chunk *chunk, CpuCarver *carver) {
+    Matrix state = carve_padded(carver, chunk->heads->keys, chunk->heads->values);
+    chunk_carve_solution(chunk, carver);
+    return state;
+}
+
+static int64_t trace_bytes(const DeltaHeads *heads) {
+    CpuCarver carver = {0};
+    carve_trace(&(Chunk){heads}, &carver);
+    return carver.used;
+}
+
+static Matrix trace_at(Chunk *chunk, char *traces, int64_t index) {
+    return carve_trace(chunk, &(CpuCarver){traces, index * trace_bytes(chunk->heads)});
+}
+
+typedef struct {
+    Matrix d_state, d_heir; // in a prefix, and in one of its heirs
+    char *traces;           // of the two
+} Room;
+
+static Room carve_room(const DeltaHeads *heads, CpuCarver *carver) {
+    Room room = {carve_padded(carver, heads->keys, heads->values)};
+    room.d_heir = carve_padded(carver, heads->keys, heads->values);
+    room.traces =
+        cpu_carve(carver, (1 + size_divide_up(heads->args->longest, CHUNK)) * trace_bytes(heads));
+    return room;
 }
 
 static int64_t room_bytes(const DeltaHeads *heads) {
     CpuCarver carver = {0};
-    carve_states(heads, &carver);
+    carve_room(heads, &carver);
     Chunk chunk = chunk_carve(heads, &carver, 0, 0, CHUNK);
     carve_gradients(&chunk, &carver);
     return carver.used;
@@ -52,148 +78,187 @@ static int64_t workspace(const void *state, const Op *op) {
     return ((const Cpu *)state)->threads * room_bytes(&heads);
 }
 
-// From the state after the chunk: starts d_changes and d_k, and decays d_state.
+// The caller adds the lanes.
+ALWAYS_INLINE Floats dot_lanes(const float *a, const float *b, int64_t count) {
+    Floats sums[2] = {0};
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        sums[0] += floats_load(a + i) * floats_load(b + i);
+        sums[1] += floats_load(a + i + LANES) * floats_load(b + i + LANES);
+    }
+    return sums[0] + (i < count ? sums[1] + floats_load(a + i) * floats_load(b + i) : sums[1]);
+}
+
+ALWAYS_INLINE Floats rows_dot(Matrix a, Matrix b, int64_t row) {
+    return dot_lanes(matrix_floats(a, row), matrix_floats(b, row), a.cols);
+}
+
+static TileOperand flip(const Chunk *chunk, const Gradients *d, Matrix b) {
+    return chunk->heads->tiles->right(b, true, TYPE_F32, d->flipped);
+}
+
+// c = a b^T, for a flipped b with `rows` rows.
+static void multiply_flipped(const Chunk *chunk, Matrix c, Matrix a, TileOperand b, int64_t rows) {
+    chunk_multiply(chunk, (TileProduct){matrix_cols(c, 0, size_round_up(rows, LANES)),
+                                        .term = {tile_left_in_place(a), b, a.cols}});
+}
+
+// Leaves the gradient of V in d_missed, and minus that of O in d_overlaps.
+static void through_changes(const Chunk *chunk, Gradients *d, Matrix d_state) {
+    chunk_multiply(chunk, (TileProduct){d->d_changes, .term = term_of(chunk->lasting_k, d_state),
+                                        .extra = transposed_term(chunk->scores, d->d_out)});
+    chunk_multiply(chunk, (TileProduct){d->d_missed, .term = transposed_term(
+                                                         chunk->solution.inverse, d->d_changes)});
+    for (int64_t t = 0; t < chunk->tokens; t++)
+        d->d_strengths[t] = floats_sum(rows_dot(d->d_missed, chunk->solution.errors, t));
+    chunk_scale(d->d_missed, d->d_missed, chunk->strengths, 1);
+    TileOperand changes = flip(chunk, d, chunk->changes);
+    multiply_flipped(chunk, d->d_scores, d->d_out, changes, chunk->tokens);
+    multiply_flipped(chunk, d->d_overlaps, d->d_missed, changes, chunk->tokens);
+}
+
+// To the copies of Q and K, and from the state after the chunk to the one before it.
 static void through_state(const Chunk *chunk, Gradients *d, Matrix state, Matrix d_state) {
     int64_t last = chunk->tokens - 1;
-    chunk_multiply(chunk, d->d_changes, chunk->k, d_state, PLAIN);
-    chunk_scale(d->d_changes, d->d_changes, chunk->lasting, 1);
-    chunk_scale(chunk->work, chunk->changes, chunk->lasting, 1);
-    chunk_multiply(chunk, d->d_k, chunk->work, d_state, RIGHT_TRANSPOSED);
-    for (int64_t t = 0; t < last; t++) {
-        float share = row_dot(row_in(d->d_changes, t), row_in(chunk->changes, t));
-        d->d_sums[t] -= share;
-        d->d_sums[last] += share;
-    }
-    chunk_scale(d_state, d_state, NULL, chunk->kept[last]);
+    Floats overlap = {0};
+    multiply_flipped(chunk, d->d_lasting_k, chunk->changes, flip(chunk, d, d_state), state.rows);
     for (int64_t row = 0; row < state.rows; row++)
-        d->d_sums[last] += row_dot(row_in(d_state, row), row_in(state, row));
+        overlap += rows_dot(d_state, state, row);
+    d->d_sums[last] = chunk->kept[last] * floats_sum(overlap);
+    TileOperand flipped = flip(chunk, d, state);
+    multiply_flipped(chunk, d->d_kept_q, d->d_out, flipped, state.rows);
+    multiply_flipped(chunk, d->d_kept_k, d->d_missed, flipped, state.rows);
+    chunk_multiply(chunk, (TileProduct){d_state, .term = transposed_term(chunk->kept_q, d->d_out),
+                                        .addend = d_state, chunk->kept[last],
+                                        .extra = transposed_term(chunk->kept_k, d->d_missed)});
 }
 
-static void through_output(const Chunk *chunk, Gradients *d, Matrix flipped, Matrix d_state) {
-    chunk_multiply(chunk, d->d_changes, d->scores, d->d_out, LEFT_TRANSPOSED | ADDED);
-    chunk_multiply(chunk, d->d_scores, d->d_out, chunk->changes, RIGHT_TRANSPOSED);
-    chunk_scale(chunk->work, d->d_out, chunk->kept, 1);
-    chunk_multiply(chunk, d->d_q, chunk->work, flipped, PLAIN);
-    chunk_multiply(chunk, d_state, chunk->q, chunk->work, LEFT_TRANSPOSED | ADDED);
-    for (int64_t t = 0; t < chunk->tokens; t++)
-        d->d_sums[t] += row_dot(row_in(d->d_q, t), row_in(chunk->q, t));
+// To G, and to Q and K, whose gradients replace d_kept_q and d_kept_k.
+static void through_copies(const Chunk *chunk, Gradients *d) {
+    int64_t last = chunk->tokens - 1;
+    Floats passed_on = {0};
+    for (int64_t t = 0; t <= last; t++) {
+        Floats lasting = t < last ? rows_dot(d->d_lasting_k, chunk->lasting_k, t) : -passed_on;
+        passed_on += lasting;
+        d->d_sums[t] += floats_sum(rows_dot(d->d_kept_q, chunk->kept_q, t) +
+                                   rows_dot(d->d_kept_k, chunk->kept_k, t) - lasting);
+        float *d_q = matrix_floats(d->d_kept_q, t);
+        float *d_k = matrix_floats(d->d_kept_k, t);
+        const float *d_lasting = matrix_floats(d->d_lasting_k, t);
+        float kept = chunk->kept[t];
+        float lasts = chunk->lasting[t];
+        for (int64_t col = 0, end = d->q.cols; col < end; col += LANES) {
+            floats_store(d_q + col, kept * floats_load(d_q + col));
+            floats_store(d_k + col,
+                         lasts * floats_load(d_lasting + col) - kept * floats_load(d_k + col));
+        }
+    }
 }
 
-// Leaves minus the gradient of A in d_overlaps, and that of V in d_missed.
-static void through_solution(const Chunk *chunk, Gradients *d, Matrix flipped, Matrix d_state) {
-    chunk_multiply(chunk, d->d_missed, chunk->inverse, d->d_changes, LEFT_TRANSPOSED);
-    chunk_multiply(chunk, d->d_overlaps, d->d_missed, chunk->changes, RIGHT_TRANSPOSED);
-    for (int64_t t = 0; t < chunk->tokens; t++)
-        d->d_strengths[t] = row_dot(row_in(d->d_missed, t), row_in(chunk->missed, t));
-    chunk_scale(d->d_missed, d->d_missed, chunk->strengths, 1);
-    chunk_scale(chunk->work, d->d_missed, chunk->kept, -1);
-    chunk_multiply(chunk, d->d_k, chunk->work, flipped, ADDED);
-    chunk_multiply(chunk, d_state, chunk->k, chunk->work, LEFT_TRANSPOSED | ADDED);
-    for (int64_t t = 0; t < chunk->tokens; t++)
-        d->d_sums[t] += row_dot(row_in(chunk->work, t), row_in(chunk->recalled, t));
-}
-
-// Through L to G, and through Q K^T and K K^T to Q and K.
-static void through_squares(const Chunk *chunk, Gradients *d) {
+// Through L to G. Leaves the gradient of Q K^T in d_scores, and that of K K^T plus its transpose in
+// `symmetric`.
+static void through_decays(const Chunk *chunk, Gradients *d) {
     for (int64_t t = 0; t < chunk->tokens; t++) {
         Floats row_sum = {0};
-        Floats d_strength = {0};
         for (int64_t s = 0; s < chunk->tokens; s += LANES) {
-            Floats decay = row_load(row_in(chunk->decays, t), s);
-            Floats d_score = row_load(row_in(d->d_scores, t), s);
-            Floats d_a = floats_first(-row_load(row_in(d->d_overlaps, t), s), t - s, 0);
-            Floats by_strength = d_a * row_load(row_in(chunk->overlaps, t), s);
+            Floats decay = floats_load(matrix_floats(chunk->decays, t) + s);
+            Floats d_score = floats_load(matrix_floats(d->d_scores, t) + s);
+            Floats d_overlap =
+                floats_first(-floats_load(matrix_floats(d->d_overlaps, t) + s), t - s, 0);
             Floats d_exponent =
-                floats_first(d_score * row_load(row_in(d->scores, t), s), t - s, 0) +
-                chunk->strengths[t] * by_strength;
+                floats_first(d_score * floats_load(matrix_floats(chunk->scores, t) + s), t - s, 0) +
+                d_overlap * floats_load(matrix_floats(chunk->solution.overlaps, t) + s);
             row_sum += d_exponent;
-            d_strength += by_strength;
             floats_store(d->d_sums + s, floats_load(d->d_sums + s) - d_exponent);
-            row_store(row_in(d->d_scores, t), s, d_score * decay);
-            row_store(row_in(d->symmetric, t), s, chunk->strengths[t] * d_a * decay);
+            floats_store(matrix_floats(d->d_scores, t) + s, d_score * decay);
+            floats_store(matrix_floats(d->symmetric, t) + s, d_overlap * decay);
         }
         d->d_sums[t] += floats_sum(row_sum);
-        d->d_strengths[t] += floats_sum(d_strength);
+    }
+    for (int64_t t = 0; t < chunk->tokens; t++)
         for (int64_t s = 0; s < t; s++)
             matrix_floats(d->symmetric, s)[t] = matrix_floats(d->symmetric, t)[s];
-    }
-    chunk_multiply(chunk, d->d_q, d->d_scores, chunk->k, ADDED);
-    chunk_multiply(chunk, d->d_k, d->d_scores, chunk->q, LEFT_TRANSPOSED | ADDED);
-    chunk_multiply(chunk, d->d_k, d->symmetric, chunk->k, ADDED);
 }
 
+// Takes the last steps to Q and K, and adds to what the group's other heads left there.
 static void store_gradients(const Job *job, const Chunk *chunk, const Gradients *d) {
     const DeltaHeads *heads = &job->heads;
     const DeltaRuleBackwardArgs *args = job->args;
     Matrix d_q = chunk_part(chunk, args->d_q, chunk->head / heads->group, heads->keys);
     Matrix d_k = chunk_part(chunk, args->d_k, chunk->head / heads->group, heads->keys);
-    heads->tiles->finish(&d_q, &d->d_q, 1, NULL, chunk->head % heads->group > 0);
-    heads->tiles->finish(&d_k, &d->d_k, 1, NULL, chunk->head % heads->group > 0);
-    chunk_scale(chunk_part(chunk, args->d_v, chunk->head, heads->values), d->d_missed, NULL, 1);
+    Matrix d_v = chunk_part(chunk, args->d_v, chunk->head, heads->values);
+    chunk_scale(d->q, chunk->q, NULL, 1);
+    chunk_scale(d->k, chunk->k, NULL, 1);
+    chunk_multiply(chunk, (TileProduct){d->d_kept_q, .term = term_of(d->d_scores, d->k),
+                                        .addend = d->d_kept_q, 1});
+    chunk_multiply(chunk, (TileProduct){d->d_kept_k, .term = term_of(d->symmetric, d->k),
+                                        .addend = d->d_kept_k, 1,
+                                        .extra = transposed_term(d->d_scores, d->q)});
+    heads->tiles->finish(&d_q, &d->d_kept_q, 1, NULL, chunk->head % heads->group > 0);
+    heads->tiles->finish(&d_k, &d->d_kept_k, 1, NULL, chunk->head % heads->group > 0);
+    heads->tiles->finish(&d_v, &d->d_missed, 1, NULL, false);
+    Matrix d_gates = matrix_rows(matrix_of(args->d_gates), chunk->first, chunk->tokens);
     double later = 0;
     for (int64_t t = chunk->tokens - 1; t >= 0; t--) {
         later += d->d_sums[t];
-        host_set(args->d_gates, chunk->first + t, chunk->head, later);
-        host_set(args->d_gates, chunk->first + t, args->d_gates.cols / 2 + chunk->head,
-                 d->d_strengths[t]);
+        matrix_floats(d_gates, t)[chunk->head] = (float)later;
+        matrix_floats(d_gates, t)[d_gates.cols / 2 + chunk->head] = d->d_strengths[t];
     }
 }
 
-// From the first of `states`, finds that before each further chunk, and the last for any heirs.
-// Returns the states after the segment's own.
-static Matrix find_states(const DeltaHeads *heads, int64_t head, Segment segment, Matrix states,
-                          CpuCarver room) {
+// From the state in the first trace, fills in one for each chunk, and the next one's state for any
+// heirs. Returns that next one.
+static char *trace_segment(const DeltaHeads *heads, int64_t head, Segment segment, char *traces,
+                           CpuCarver room) {
     for (int64_t first = segment.first; first < segment.end; first += CHUNK) {
-        Matrix state = matrix_rows(states, 0, heads->keys);
-        states = matrix_rows(states, heads->keys, states.rows - heads->keys);
-        if (first + CHUNK >= segment.end && segment.end == segment.heirs_end)
-            break;
         Chunk chunk =
             chunk_carve(heads, &(CpuCarver){room.room, room.used}, head, first, segment.end);
+        Matrix state = trace_at(&chunk, traces, 0);
+        traces += trace_bytes(heads);
+        chunk_prepare(&chunk);
         chunk_solve(&chunk, state);
-        chunk_advance(&chunk, state, matrix_rows(states, 0, heads->keys));
+        if (first + CHUNK < segment.end || segment.end < segment.heirs_end)
+            chunk_advance(&chunk, state, trace_at(&(Chunk){heads}, traces, 0));
     }
-    return states;
+    return traces;
 }
 
-static void segment_backward(const Job *job, int64_t head, Segment segment, Matrix states,
+static void segment_backward(const Job *job, int64_t head, Segment segment, char *traces,
                              Matrix d_state, CpuCarver room) {
     const DeltaHeads *heads = &job->heads;
     for (int64_t i = (segment.end - segment.first - 1) / CHUNK; i >= 0; i--) {
         CpuCarver carver = room;
         Chunk chunk = chunk_carve(heads, &carver, head, segment.first + i * CHUNK, segment.end);
         Gradients d = carve_gradients(&chunk, &carver);
-        Matrix state = matrix_rows(states, i * heads->keys, heads->keys);
-        chunk_solve(&chunk, state);
-        chunk_scores(&chunk, d.scores);
+        Matrix state = trace_at(&chunk, traces, i);
+        chunk_prepare(&chunk);
+        chunk_score(&chunk);
+        chunk_scale(chunk.changes, chunk.solution.errors, chunk.strengths, 1);
         chunk_scale(d.d_out, chunk_part(&chunk, job->args->d_out, head, heads->values), NULL, 1);
+        through_changes(&chunk, &d, d_state);
         through_state(&chunk, &d, state, d_state);
-        Matrix flipped = {d.flipped, TYPE_F32, heads->values, heads->keys,
-                          heads->tiles->left(state, true, TYPE_F32, d.flipped).pitch};
-        through_output(&chunk, &d, flipped, d_state);
-        through_solution(&chunk, &d, flipped, d_state);
-        through_squares(&chunk, &d);
+        through_copies(&chunk, &d);
+        through_decays(&chunk, &d);
         store_gradients(job, &chunk, &d);
     }
 }
 
 static void head_backward(const Job *job, int64_t head, Segment segment, char *memory) {
     const DeltaHeads *heads = &job->heads;
-    CpuCarver room = {memory};
-    Matrix all = carve_states(heads, &room);
-    Matrix d_state = matrix_rows(all, 0, heads->keys);
-    Matrix d_heir = matrix_rows(all, heads->keys, heads->keys);
-    Matrix states = matrix_rows(all, 2 * heads->keys, all.rows - 2 * heads->keys);
-    memset(all.data, 0, 3 * heads->keys * all.pitch);
-    Matrix later = find_states(heads, head, segment, states, room);
+    CpuCarver rest = {memory};
+    Room room = carve_room(heads, &rest);
+    int64_t state_bytes = room.d_state.rows * room.d_state.pitch;
+    memset(room.d_state.data, 0, state_bytes);
+    memset(room.traces, 0, state_bytes);
+    char *later = trace_segment(heads, head, segment, room.traces, rest);
     for (int64_t index = segment.index + 1; index < segment.heirs_end_index; index++) {
         Segment heir = segment_at(heads->args->sample_starts, heads->args->families, index);
-        memset(d_heir.data, 0, d_heir.rows * d_heir.pitch);
-        find_states(heads, head, heir, later, room);
-        segment_backward(job, head, heir, later, d_heir, room);
-        heads->tiles->finish(&d_state, &d_heir, 1, NULL, true);
+        memset(room.d_heir.data, 0, state_bytes);
+        trace_segment(heads, head, heir, later, rest);
+        segment_backward(job, head, heir, later, room.d_heir, rest);
+        heads->tiles->finish(&room.d_state, &room.d_heir, 1, NULL, true);
     }
-    segment_backward(job, head, segment, states, d_state, room);
+    segment_backward(job, head, segment, room.traces, room.d_state, rest);
 }
 
 static void key_head_task(const void *data, int64_t task, char *memory) {

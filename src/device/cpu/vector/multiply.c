@@ -1,7 +1,7 @@
 // The tile primitive on vector registers.
 #include "device/cpu/vector/level.h"
 
-enum { MOST_ROWS = 12, DOT_ROWS = 4 };
+enum { MOST_ROWS = 12, DOT_ROWS = 4, WORDS_AHEAD = 4, CACHE_LINE = 64 };
 
 static void finish(const Matrix *c, const Matrix *sums, float scale, const float *bias,
                    bool accumulate) {
@@ -26,72 +26,126 @@ typedef struct {
 
 typedef Floats Sums[MOST_ROWS][PANEL_VECTORS];
 
-ALWAYS_INLINE void store_as(Shape shape, Sums sums, Matrix c, NumberType type, float scale,
-                            bool accumulate) {
-    UNROLLED
-    for (int i = 0; i < shape.rows; i++) {
-        Row out = {c.data + i * c.pitch, type, shape.vectors * LANES};
-        UNROLLED
-        for (int j = 0; j < shape.vectors; j++)
-            row_update(out, j * LANES, scale * sums[i][j], accumulate);
-    }
+#define EACH_SUM(shape)                                                                            \
+    UNROLLED for (int i = 0; i < (shape).rows; i++)                                                \
+        UNROLLED for (int j = 0; j < (shape).vectors; j++)
+
+// For the blocks that have a bias, or end within a vector.
+static void store_slowly(const TileProduct *product, Sums sums, Shape shape, int64_t row,
+                         int64_t col) {
+    Matrix c = matrix_part(product->c, row, shape.rows, col, shape.vectors * LANES);
+    for (int64_t i = 0; i < c.rows; i++)
+        for (int64_t j = 0; j < c.cols; j += LANES) {
+            Floats value = sums[i][j / LANES];
+            if (product->addend.data != NULL)
+                value +=
+                    product->addend_scale * row_load(row_in(product->addend, row + i), col + j);
+            if (product->bias != NULL)
+                value += row_load(row_of_floats(product->bias + col, c.cols), j);
+            row_store(row_in(c, i), j, value);
+        }
+}
+
+ALWAYS_INLINE Row block_row(Shape shape, Matrix matrix, NumberType type, int64_t row, int64_t col) {
+    return (Row){matrix.data + row * matrix.pitch + col * type_size(type), type,
+                 shape.vectors * LANES};
+}
+
+ALWAYS_INLINE void scale_sums(Shape shape, Sums sums, float scale) {
+    EACH_SUM(shape)
+        sums[i][j] *= scale;
+}
+
+ALWAYS_INLINE void add_as(Shape shape, Sums sums, const TileProduct *product, NumberType type,
+                          int64_t row, int64_t col) {
+    Matrix addend = product->addend;
+    float scale = product->addend_scale;
+    EACH_SUM(shape)
+        sums[i][j] += scale * row_load(block_row(shape, addend, type, row + i, col), j * LANES);
+}
+
+ALWAYS_INLINE void store_as(Shape shape, Sums sums, Matrix c, NumberType type, int64_t row,
+                            int64_t col) {
+    EACH_SUM(shape)
+        row_store(block_row(shape, c, type, row + i, col), j * LANES, sums[i][j]);
 }
 
 // The common cases go straight from the registers.
-ALWAYS_INLINE void store_sums(Shape shape, Sums sums, const TileProduct *product, Matrix c,
+ALWAYS_INLINE void store_sums(Shape shape, Sums sums, const TileProduct *product, int64_t row,
                               int64_t col) {
-    bool plain = product->bias == NULL && c.cols == shape.vectors * LANES;
-    if (plain && c.type == TYPE_F32 && product->accumulate) {
-        store_as(shape, sums, c, TYPE_F32, product->scale, true);
-    } else if (plain && c.type == TYPE_F32) {
-        store_as(shape, sums, c, TYPE_F32, product->scale, false);
-    } else if (plain && HAS_BF16 && product->accumulate) {
-        store_as(shape, sums, c, TYPE_BF16, product->scale, true);
-    } else if (plain && HAS_BF16) {
-        store_as(shape, sums, c, TYPE_BF16, product->scale, false);
-    } else {
+    if (product->scale != 1)
+        scale_sums(shape, sums, product->scale);
+    if (product->bias != NULL || col + shape.vectors * LANES > product->c.cols ||
+        (!HAS_BF16 && product->c.type == TYPE_BF16)) {
         Sums copy;
-        Matrix spilled = matrix_dense(copy, TYPE_F32, shape.rows, PANEL_COLS);
-        Matrix part = c;
-        store_as(shape, sums, spilled, TYPE_F32, 1, false);
-        finish(&part, &spilled, product->scale, product->bias == NULL ? NULL : product->bias + col,
-               product->accumulate);
+        EACH_SUM(shape)
+            copy[i][j] = sums[i][j];
+        store_slowly(product, copy, shape, row, col);
+        return;
+    }
+    if (product->addend.data != NULL && product->addend.type == TYPE_BF16)
+        add_as(shape, sums, product, TYPE_BF16, row, col);
+    else if (product->addend.data != NULL)
+        add_as(shape, sums, product, TYPE_F32, row, col);
+    if (HAS_BF16 && product->c.type == TYPE_BF16)
+        store_as(shape, sums, product->c, TYPE_BF16, row, col);
+    else
+        store_as(shape, sums, product->c, TYPE_F32, row, col);
+}
+
+ALWAYS_INLINE void prefetch_block(Shape shape, Matrix matrix, int64_t row, int64_t col) {
+    const char *corner = block_row(shape, matrix, matrix.type, row, col).data;
+    for (int i = 0; i < shape.rows; i++, corner += matrix.pitch) {
+        UNROLLED
+        for (int byte = 0; byte < shape.vectors * (int)sizeof(Floats); byte += CACHE_LINE)
+            __builtin_prefetch(corner + byte);
+    }
+}
+
+ALWAYS_INLINE void add_term(NumberType type, Shape shape, Sums sums, TileTerm term, int64_t row,
+                            int64_t col) {
+    const char *left = term.left.data + row * term.left.pitch;
+    const char *right = term.right.data + col / PANEL_COLS * term.right.pitch;
+#if LANES == 8 // with so few multiplications a word, the counting shows
+#pragma GCC unroll 4
+#endif
+    for (int64_t word = term.depth; word > 0; word--) {
+        Floats across[PANEL_VECTORS];
+        UNROLLED
+        for (int j = 0; j < shape.vectors; j++) {
+            across[j] = floats_load(right + j * sizeof(Floats));
+            if (LANES == 16 && shape.vectors == PANEL_VECTORS)
+                __builtin_prefetch(right + (WORDS_AHEAD * PANEL_VECTORS + j) * sizeof(Floats));
+        }
+        UNROLLED
+        for (int i = 0; i < shape.rows; i++) {
+            uint32_t bits;
+            memcpy(&bits, left + i * term.left.pitch, sizeof bits);
+            UNROLLED
+            for (int j = 0; j < shape.vectors; j++)
+                sums[i][j] = words_dot(type, sums[i][j], (Floats)(bits + (Bits){0}), across[j]);
+        }
+        left += term.left.step;
+        right += term.right.step;
     }
 }
 
 ALWAYS_INLINE void multiply_block(NumberType type, Shape shape, const TileProduct *product,
                                   int64_t row, int64_t col) {
-    Matrix c = matrix_part(product->c, row, shape.rows, col, shape.vectors * LANES);
-    const char *left = product->left.data + row * product->left.pitch;
-    const char *right = product->right.data + col / PANEL_COLS * product->right.panel_pitch;
-    int64_t left_pitch = product->left.pitch;
-    int64_t right_pitch = product->right.pitch;
     Sums sums;
-    UNROLLED
-    for (int i = 0; i < shape.rows; i++) {
-        UNROLLED
-        for (int j = 0; j < shape.vectors; j++) {
-            sums[i][j] = (Floats){0};
-            __builtin_prefetch(c.data + i * c.pitch + j * sizeof(Floats));
-        }
+    EACH_SUM(shape)
+        sums[i][j] = (Floats){0};
+    prefetch_block(shape, product->c, row, col);
+    if (product->addend.data != NULL && product->addend.data != product->c.data)
+        prefetch_block(shape, product->addend, row, col);
+    for (const TileTerm *term = product->extra.depth > 0 ? &product->extra : &product->term;;
+         term = &product->term) {
+        add_term(type, shape, sums, *term, row, col);
+        if (term == &product->term)
+            break;
+        scale_sums(shape, sums, product->extra_scale);
     }
-    for (int64_t word = product->depth; word > 0; word--) {
-        Floats across[PANEL_VECTORS];
-        UNROLLED
-        for (int j = 0; j < shape.vectors; j++)
-            across[j] = floats_load(right + j * sizeof(Floats));
-        UNROLLED
-        for (int i = 0; i < shape.rows; i++) {
-            uint32_t bits;
-            memcpy(&bits, left + i * left_pitch, sizeof bits);
-            UNROLLED
-            for (int j = 0; j < shape.vectors; j++)
-                sums[i][j] = words_dot(type, sums[i][j], (Floats)(bits + (Bits){0}), across[j]);
-        }
-        left += TILE_WORD;
-        right += right_pitch;
-    }
-    store_sums(shape, sums, product, c, col);
+    store_sums(shape, sums, product, row, col);
 }
 
 // Does as many rows from `row` on as the shape divides, and returns the first one left.

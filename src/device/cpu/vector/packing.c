@@ -105,7 +105,7 @@ ALWAYS_INLINE void pack_as(Matrix source, Pairing pairing, bool flipped, Packed 
 }
 
 // Copies the source's words, transposed if `flipped`, in whole vectors.
-static TileOperand pack(Matrix source, Pairing pairing, bool flipped, Packed packed) {
+static void pack(Matrix source, Pairing pairing, bool flipped, Packed packed) {
     if (HAS_BF16 && pairing == WORD_ALONG && flipped)
         pack_as(source, WORD_ALONG, true, packed);
     else if (HAS_BF16 && pairing == WORD_ALONG)
@@ -118,17 +118,17 @@ static TileOperand pack(Matrix source, Pairing pairing, bool flipped, Packed pac
         pack_as(source, WORD_F32, true, packed);
     else
         pack_as(source, WORD_F32, false, packed);
-    return (TileOperand){packed.room, packed.pitch, packed.panel_pitch};
 }
 
 static TileOperand pack_left(Matrix source, bool transposed, NumberType type, void *room) {
     int64_t depth = transposed ? source.rows : source.cols;
     if (!transposed && source.type == type && (type == TYPE_F32 || depth % 2 == 0))
-        return (TileOperand){.data = source.data, .pitch = source.pitch};
+        return tile_left_in_place(source);
     // An odd number of cache lines a row spreads the rows over the cache's sets.
     int64_t pitch = (size_round_up(tile_words(depth, type), TILE_SIDE) | TILE_SIDE) * TILE_WORD;
     Pairing pairing = type == TYPE_F32 ? WORD_F32 : transposed ? WORD_ACROSS : WORD_ALONG;
-    return pack(source, pairing, transposed, (Packed){room, pitch, PANEL_COLS * TILE_WORD});
+    pack(source, pairing, transposed, (Packed){room, pitch, PANEL_COLS * TILE_WORD});
+    return (TileOperand){room, TILE_WORD, pitch};
 }
 
 static TileOperand pack_right(Matrix source, bool transposed, NumberType type, void *room) {
@@ -137,7 +137,8 @@ static TileOperand pack_right(Matrix source, bool transposed, NumberType type, v
     int64_t pitch = size_min(size_round_up(cols, LANES), PANEL_COLS) * TILE_WORD;
     int64_t panel_pitch = (size_round_up(tile_words(depth, type), LANES) + 1) * pitch;
     Pairing pairing = type == TYPE_F32 ? WORD_F32 : transposed ? WORD_ALONG : WORD_ACROSS;
-    return pack(source, pairing, transposed, (Packed){room, pitch, panel_pitch});
+    pack(source, pairing, transposed, (Packed){room, pitch, panel_pitch});
+    return (TileOperand){room, pitch, panel_pitch};
 }
 
 void AT_LEVEL(vector_add_packing)(Tiles *tiles) {

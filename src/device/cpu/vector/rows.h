@@ -50,6 +50,11 @@ ALWAYS_INLINE Floats row_load(Row row, int64_t col) {
     return floats_from_bf16(halves);
 }
 
+// For a vector that lies within the row.
+ALWAYS_INLINE Floats row_load_whole(Row row, int64_t col) {
+    return row_load((Row){row.data, row.type, col + LANES}, col);
+}
+
 ALWAYS_INLINE void row_store(Row row, int64_t col, Floats value) {
     int64_t count = row.size - col;
     bool whole = __builtin_expect(count >= LANES, true);

@@ -108,25 +108,38 @@ static Tensor remember(const Pass *pass, Tensor cache, Tensor rows) {
     return tensor_rows(cache, 0, pass->past + rows.rows);
 }
 
-static void forward(const Layer *layer, const Pass *pass, Tensor x, Tensor y, void *memory) {
-    const Attention *self = (const Attention *)layer;
-    State *state = memory;
-    state->projected = take_projected(self, pass, pass_keep);
-    state->mixed = pass_keep(pass, self->query_width);
-    state->log_sums = pass_keep_as(pass, TYPE_F32, self->query_width / self->head_size, x.rows);
-    state->input_narrowed = linear_forward(&self->input, pass, x, state->projected.all);
-    if (is_gated(self))
-        state->gated_narrowed =
-            linear_forward(&self->gated_queries, pass, x, state->projected.gated);
+static void take_results(const Attention *self, const Pass *pass, State *state) {
+    Pass keeper = *pass;
+    keeper.keeping = pass->keeping == KEEP_ATTENTION ? KEEP_ALL : pass->keeping;
+    state->mixed = pass_keep(&keeper, self->query_width);
+    state->log_sums =
+        pass_keep_as(&keeper, TYPE_F32, self->query_width / self->head_size, pass->shape.tokens);
+}
+
+static void attend(const Attention *self, const Pass *pass, State *state) {
+    take_results(self, pass, state);
     AttentionArgs args = operands(self, pass, state);
-    if (!self->query_norm.weight)
-        rotate(self, pass, args.q, args.k, false);
     if (pass->caches) {
         args.k = remember(pass, tensor_cols(state->cache, 0, self->key_width), args.k);
         args.v =
             remember(pass, tensor_cols(state->cache, self->key_width, self->key_width), args.v);
     }
     op_attention(pass->stream, args);
+}
+
+static void forward(const Layer *layer, const Pass *pass, Tensor x, Tensor y, void *memory) {
+    const Attention *self = (const Attention *)layer;
+    State *state = memory;
+    state->projected = take_projected(self, pass, pass_keep);
+    state->input_narrowed = linear_forward(&self->input, pass, x, state->projected.all);
+    if (is_gated(self))
+        state->gated_narrowed =
+            linear_forward(&self->gated_queries, pass, x, state->projected.gated);
+    if (!self->query_norm.weight)
+        rotate(self, pass, queries_of(self, state->projected), keys_of(self, state->projected),
+               false);
+    if (!pass->has_attention)
+        attend(self, pass, state);
     state->output_narrowed =
         linear_forward(&self->output, pass, gated_output(self, pass, state), y);
 }

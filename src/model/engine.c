@@ -73,9 +73,11 @@ bool engine_declare(Engine *engine, const ModelSource *source, const Settings *s
     return mesh_agree(engine->mesh, engine->model && (engine->teacher || !work->teacher), error);
 }
 
-void engine_rehearse(Engine *engine, const EngineWork *work, bool recomputes) {
+void engine_rehearse(Engine *engine, const EngineWork *work, Keeping keeping) {
+    // From this length on, attention's forward pass is a twentieth or more of a step.
+    bool is_long = work->positions >= 2 * engine->model->config->hidden;
     device_forget(engine->device);
-    engine->recomputes = recomputes;
+    engine->keeping = keeping == KEEP_ATTENTION && !is_long ? KEEP_INPUTS : keeping;
     model_lay_out(engine->model, engine->device, work->positions);
     if (engine->teacher)
         model_lay_out(engine->teacher, engine->device, work->positions);
@@ -157,8 +159,12 @@ bool engine_plan(Engine *engine, Mesh *mesh, const ModelSource *source, const Se
     for (int i = 0; i < count; i++) {
         if (!engine_declare(engine, source, settings, &work, ways[i].bf16, error))
             return false;
-        engine_rehearse(engine, &work, ways[i].recompute);
+        engine_rehearse(engine, &work, ways[i].recompute ? KEEP_ATTENTION : KEEP_ALL);
         compare_ranks(engine, budget);
+        if (needed_bytes(engine) > engine->budget && engine->keeping == KEEP_ATTENTION) {
+            engine_rehearse(engine, &work, KEEP_INPUTS);
+            compare_ranks(engine, budget);
+        }
         if (needed_bytes(engine) <= engine->budget)
             return mesh_agree(mesh,
                               weights_check(engine->model, error) &&
@@ -213,7 +219,9 @@ void engine_describe(const Engine *engine, const Settings *settings) {
                   model->type == TYPE_BF16 && !device_has_bf16(engine->device)
                       ? " (stored as bf16, multiplied in float32)"
                       : "",
-                  engine->recomputes ? "on" : "off");
+                  engine->keeping == KEEP_ATTENTION ? "on (attention's results are kept)"
+                  : engine->keeping == KEEP_INPUTS  ? "on"
+                                                    : "off");
     print_memory(engine);
 }
 

@@ -13,7 +13,7 @@ struct Engine {
     Stream *stream;
     Exchange *exchange;
     Model *model, *teacher; // the latter is frozen, and may be NULL
-    bool recomputes;
+    Keeping keeping;        // of a training pass
     // Of the rank with the least room to spare: the bytes that tensors take, and may take.
     int64_t part_bytes[MEMORY_PARTS], budget;
     int64_t most_bytes; // on any rank
@@ -52,6 +52,7 @@ int64_t engine_budget(const Device *device, int64_t ranks_on_node, const Setting
 void engine_attach(Engine *engine, Mesh *mesh, Device *device);
 bool engine_declare(Engine *engine, const ModelSource *source, const Settings *settings,
                     const EngineWork *work, bool bf16, Error *error);
-// Afterwards the dry device knows the bytes of each part.
-void engine_rehearse(Engine *engine, const EngineWork *work, bool recomputes);
+// Afterwards the dry device knows the bytes of each part. With short samples, KEEP_ATTENTION isn't
+// worth its memory, and turns into KEEP_INPUTS.
+void engine_rehearse(Engine *engine, const EngineWork *work, Keeping keeping);
 void engine_detach(Engine *engine); // leaves the device open

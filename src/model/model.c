@@ -136,8 +136,8 @@ Tensor model_forward(Model *model, const Pass *pass, Tape *tape, Tensor hidden) 
     if (group_is_first(pass->grid->pipeline))
         embedding_forward(model, pass, hidden);
     for (int64_t i = model->stage.first; i < span_end(model->stage); i++) {
-        bool keeps =
-            pass->keeping == KEEP_ALL || (pass->keeping == KEEP_INPUTS && i % BLOCK_LAYERS == 0);
+        bool keeps = pass->keeping == KEEP_ALL ||
+                     (keeping_recomputes(pass->keeping) && i % BLOCK_LAYERS == 0);
         Tensor next = keeps ? model_take_stream(model, pass) : hidden;
         store_acquire(&model->store, unit_of(model, i));
         store_prefetch(&model->store, i + 1 == model->branch_count ? model->head.first_unit
@@ -153,6 +153,7 @@ Tensor model_forward(Model *model, const Pass *pass, Tape *tape, Tensor hidden) 
 static void recompute_block(Model *model, const Pass *pass, Tape *tape, int64_t first) {
     Pass again = *pass;
     again.keeping = KEEP_ALL;
+    again.has_attention = pass->keeping == KEEP_ATTENTION;
     again.routing = (Tensor){0};
     Tensor hidden = tape->inputs[first];
     for (int64_t i = first; i < first + BLOCK_LAYERS; i++) {
@@ -166,17 +167,17 @@ static void recompute_block(Model *model, const Pass *pass, Tape *tape, int64_t 
 }
 
 int model_first_backward_unit(const Model *model, const Pass *pass, int64_t end) {
-    return unit_of(model, end - (pass->keeping == KEEP_INPUTS ? BLOCK_LAYERS : 1));
+    return unit_of(model, end - (keeping_recomputes(pass->keeping) ? BLOCK_LAYERS : 1));
 }
 
 static void block_backward(Model *model, const Pass *pass, Tape *tape, int64_t first,
                            Tensor d_hidden) {
     ParameterStore *store = &model->store;
     int64_t mark = device_mark(pass->device, MEMORY_SAVED);
-    if (pass->keeping == KEEP_INPUTS)
+    if (keeping_recomputes(pass->keeping))
         recompute_block(model, pass, tape, first);
     for (int64_t i = first + BLOCK_LAYERS - 1; i >= first; i--) {
-        if (pass->keeping != KEEP_INPUTS)
+        if (!keeping_recomputes(pass->keeping))
             store_acquire(store, unit_of(model, i));
         store_prefetch(store, i > first ? unit_of(model, i - 1)
                                         : model_first_backward_unit(model, pass, first));

@@ -5,10 +5,15 @@
 #include "mesh/exchange.h"
 
 typedef enum {
-    KEEP_NOTHING, // no backward pass follows
-    KEEP_INPUTS,  // each block's input, from which the backward pass computes the block again
+    KEEP_NOTHING,   // no backward pass follows
+    KEEP_INPUTS,    // each block's input, from which the backward pass computes the block again
+    KEEP_ATTENTION, // those and attention's results, which cost the most to compute again
     KEEP_ALL,
 } Keeping;
+
+static inline bool keeping_recomputes(Keeping keeping) {
+    return keeping == KEEP_INPUTS || keeping == KEEP_ATTENTION;
+}
 
 typedef struct {
     Device *device;
@@ -17,8 +22,9 @@ typedef struct {
     const Grid *grid;
     NumberType type; // of the products
     Keeping keeping;
-    bool is_final; // whether it is the last to add to the step's gradient
-    bool drops;    // whether dropout is on
+    bool has_attention; // whether the layers' states hold its results already
+    bool is_final;      // whether it is the last to add to the step's gradient
+    bool drops;         // whether dropout is on
     uint64_t dropout_key;
     bool caches;  // generation: the layers remember the tokens of earlier passes
     int64_t past; // how many those are

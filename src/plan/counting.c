@@ -92,7 +92,8 @@ static Engine *declare(Counter *counter, int place, Arrangement arrangement, int
                : NULL;
 }
 
-static int64_t count_memory(Planner *planner, Engine *engine, Arrangement arrangement) {
+static int64_t count_memory(Planner *planner, Engine *engine, Arrangement arrangement,
+                            Keeping keeping) {
     WorstBatches worst =
         workload_worst(&planner->workload, arrangement.micro_batch, arrangement.accumulation);
     Feed training = {
@@ -102,7 +103,7 @@ static int64_t count_memory(Planner *planner, Engine *engine, Arrangement arrang
                                                                       : (BatchShape){0}};
     Rehearsal rehearsal = {planner->settings, &training, &held_out, &reference, &planner->teacher};
     EngineWork work = rehearsal_work(&rehearsal);
-    engine_rehearse(engine, &work, arrangement.recomputes);
+    engine_rehearse(engine, &work, keeping);
     feed_free(&training);
     feed_free(&held_out);
     feed_free(&reference);
@@ -158,7 +159,8 @@ static int64_t ranks_on_node(const Planner *planner, int64_t ranks) {
 // A stage's first rank stands for its others: data-parallel ranks are alike, and of uneven shares
 // the first is the largest. Without stage_bytes, the last but one stage stands for all between the
 // ends.
-Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
+static Estimate estimate_keeping(Planner *planner, Arrangement arrangement, Keeping *keeping,
+                                 int64_t *stage_bytes) {
     Counter *counter = planner->counter;
     Layout layout = arrangement.layout;
     counter->ranks = arrangement_ranks(arrangement);
@@ -176,7 +178,8 @@ Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *st
         Engine *engine =
             declare(counter, place, arrangement, stage * layout.data * layout.tensor, &(Error){0});
         INVARIANT(engine); // counter_open has declared the model once
-        int64_t bytes = count_memory(planner, engine, arrangement);
+        int64_t bytes = count_memory(planner, engine, arrangement, *keeping);
+        *keeping = engine->keeping;
         note_memory(&estimate, counter->device);
         if (stage_bytes)
             stage_bytes[stage] = bytes;
@@ -188,6 +191,15 @@ Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *st
     estimate.time = pipeline_step_time(stages, layout.pipeline, typical.batches, 1);
     free(stages);
     return estimate;
+}
+
+// As engine_plan decides.
+Estimate counter_estimate(Planner *planner, Arrangement arrangement, int64_t *stage_bytes) {
+    Keeping keeping = arrangement.recomputes ? KEEP_ATTENTION : KEEP_ALL;
+    Estimate estimate = estimate_keeping(planner, arrangement, &keeping, stage_bytes);
+    if (estimate.fits || keeping != KEEP_ATTENTION)
+        return estimate;
+    return estimate_keeping(planner, arrangement, &(Keeping){KEEP_INPUTS}, stage_bytes);
 }
 
 int64_t counter_threads(const Planner *planner) {

@@ -179,7 +179,7 @@ bool rates_measure(Rates *rates, Device *device, const ModelSource *source,
     engine_attach(&engine, &mesh, device);
     bool ok = engine_declare(&engine, &small, settings, &work, bf16, error);
     if (ok)
-        engine_rehearse(&engine, &work, false);
+        engine_rehearse(&engine, &work, KEEP_ALL);
     if ((ok = ok && device_commit(device, error))) {
         fill_weights(&engine);
         pipeline_begin(&feed.pipeline);

@@ -30,7 +30,7 @@ void pipeline_forward(Engine *engine, Slot *slot, Goal goal) {
     *pass = pass_begin(engine->device, engine->exchange, model->type, &slot->batch);
     if (engine->teacher)
         slot->teacher_hidden = run_stage(engine, engine->teacher, pass, &slot->teacher_tape, slot);
-    pass->keeping = !goal.trains ? KEEP_NOTHING : engine->recomputes ? KEEP_INPUTS : KEEP_ALL;
+    pass->keeping = goal.trains ? engine->keeping : KEEP_NOTHING;
     pass->drops = goal.trains && goal.objective.beta == 0;
     pass->dropout_key = goal.dropout_key;
     pass->balance_weight = goal.balance_weight;

@@ -207,7 +207,8 @@ static bool load_model(Trainer *trainer, const json_t *stored, Error *error) {
     work.recompute = identity_choice(stored, "gradient_checkpointing", work.recompute);
     if (!engine_plan(engine, trainer->mesh, &trainer->source, settings, work, error))
         return false;
-    identity_set_layout(trainer->identity, engine->model->type == TYPE_BF16, engine->recomputes);
+    identity_set_layout(trainer->identity, engine->model->type == TYPE_BF16,
+                        keeping_recomputes(engine->keeping));
     describe_run(trainer);
     if (settings_take_pairs(settings)) {
         reference_open(&trainer->reference, trainer->mesh, trainer->folder.path, &trainer->splits,

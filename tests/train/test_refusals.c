@@ -101,6 +101,20 @@ TEST(recomputing_is_chosen_only_where_it_is_needed) {
     json_decref(free_run);
 }
 
+TEST(attention_is_kept_only_while_it_fits) {
+    const char *narrow = qwen3_with("{\"num_hidden_layers\": 12, \"hidden_size\": 8}");
+    json_t *roomy = train_metrics(DEEP "--gradient_checkpointing", narrow);
+    double bytes = number_at(json_array_get(roomy, 0), "memory_bytes");
+    expect_run(
+        firn_run(DEEP "--max_memory %.0f --output_dir %s", narrow, bytes, scratch_path("kept")), 0,
+        "attention's results are kept");
+    json_t *tight = train_metrics(DEEP "--max_memory %.0f", narrow, bytes - 1);
+    assert_true(number_at(json_array_get(tight, 0), "memory_bytes") < bytes);
+    expect_same_steps(tight, roomy, 0, 0);
+    json_decref(roomy);
+    json_decref(tight);
+}
+
 TEST(a_model_is_never_overwritten) {
     const char *model = scratch_copy("precious", MODELS "/qwen3");
     expect_run(firn_run("train --dataset_name " SAMPLES " --model_name_or_path %s --output_dir %s",
@@ -117,6 +131,7 @@ int main(void) {
         cmocka_unit_test(adapters_that_would_be_misread),
         cmocka_unit_test(a_run_too_large_for_memory),
         cmocka_unit_test(recomputing_is_chosen_only_where_it_is_needed),
+        cmocka_unit_test(attention_is_kept_only_while_it_fits),
         cmocka_unit_test(a_model_is_never_overwritten),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { WIDEST_LOAD = 64 }; // elements
+enum { WIDEST_LOAD = 64, WIDEST_VECTOR = 16 }; // elements
 
 static int64_t pick(Case *test, int64_t low, int64_t high) {
     return low + (int64_t)(random_bits(test->key, test->draws++) % (uint64_t)(high - low + 1));
@@ -61,6 +61,19 @@ static Tensor any_matrix(Case *test) {
     int64_t rows = size(test, 300);
     int64_t cols = size(test, 400);
     return strided(test, any_type(test), rows, cols);
+}
+
+// Some kernels have a faster way for what most models give them: whole vectors, in bf16.
+static bool is_usual(Case *test) {
+    return pick(test, 0, 2) == 0 && !test->shape.only_f32;
+}
+
+static int64_t row_size(Case *test, int64_t large, bool usual) {
+    return size_round_up(size(test, large), usual ? WIDEST_VECTOR : 1);
+}
+
+static NumberType row_type(Case *test, bool usual) {
+    return usual ? TYPE_BF16 : any_type(test);
 }
 
 static Tensor indices(Case *test, int64_t count, int64_t below) {
@@ -181,32 +194,35 @@ static void make_sum_squares(Case *test) {
                                                    dense(test, TYPE_F32, 1, size(test, 200000))}});
 }
 
-static Normalisation normalisation(Case *test) {
-    int64_t width = size(test, 200) + 2;
+static Normalisation normalisation(Case *test, bool usual) {
+    int64_t width = row_size(test, 200, usual) + (usual ? 0 : 2);
     int64_t rows = size(test, 200);
     int64_t runs = pick(test, 1, 3);
     return (Normalisation){strided(test, any_type(test), rows, runs * width),
                            dense(test, TYPE_F32, 1, width),
-                           perhaps(test, dense(test, TYPE_F32, 1, width)),
+                           usual ? (Tensor){0} : perhaps(test, dense(test, TYPE_F32, 1, width)),
                            1e-2F,
-                           flip(test),
-                           flip(test)};
+                           .centred = !usual && flip(test),
+                           .weight_offset = flip(test)};
 }
 
 static void make_norm(Case *test) {
-    Normalisation norm = normalisation(test);
-    add(test, (Op){OP_NORM, .norm = {norm, like_any(test, norm.x)}});
+    bool usual = is_usual(test);
+    Normalisation norm = normalisation(test, usual);
+    add(test, (Op){OP_NORM,
+                   .norm = {norm, strided(test, row_type(test, usual), norm.x.rows, norm.x.cols)}});
 }
 
 static void make_norm_backward(Case *test) {
-    Normalisation norm = normalisation(test);
-    Tensor d_out = like_any(test, norm.x);
+    bool usual = is_usual(test);
+    Normalisation norm = normalisation(test, usual);
+    Tensor d_out = strided(test, row_type(test, usual), norm.x.rows, norm.x.cols);
     bool in_place = flip(test);
+    Tensor d_x = in_place ? d_out : usual ? like(test, norm.x) : like_any(test, norm.x);
+    Tensor d_weight = perhaps(test, dense(test, TYPE_F32, 1, norm.weight.cols));
+    Tensor d_bias = usual ? (Tensor){0} : perhaps(test, dense(test, TYPE_F32, 1, norm.weight.cols));
     add(test, (Op){OP_NORM_BACKWARD,
-                   .norm_backward = {norm, d_out, in_place ? d_out : like_any(test, norm.x),
-                                     perhaps(test, dense(test, TYPE_F32, 1, norm.weight.cols)),
-                                     perhaps(test, dense(test, TYPE_F32, 1, norm.weight.cols)),
-                                     !in_place && flip(test)}});
+                   .norm_backward = {norm, d_out, d_x, d_weight, d_bias, !in_place && flip(test)}});
 }
 
 static void make_rotate(Case *test) {
@@ -299,18 +315,24 @@ static void make_attention_backward(Case *test) {
                                           like(test, args.k), like(test, args.k)}});
 }
 
+static ActivateArgs activation(Case *test) {
+    bool usual = is_usual(test);
+    int64_t rows = size(test, 300);
+    int64_t cols = row_size(test, 400, usual);
+    Tensor x = strided(test, row_type(test, usual), rows, cols);
+    return (ActivateArgs){usual ? ACTIVATION_SILU : (Activation)pick(test, 0, 2), like(test, x), x,
+                          perhaps(test, like(test, x))};
+}
+
 static void make_activate(Case *test) {
-    Tensor x = any_matrix(test);
-    add(test, (Op){OP_ACTIVATE, .activate = {(Activation)pick(test, 0, 2), like(test, x), x,
-                                             perhaps(test, like(test, x))}});
+    add(test, (Op){OP_ACTIVATE, .activate = activation(test)});
 }
 
 static void make_activate_backward(Case *test) {
-    Tensor x = any_matrix(test);
-    Tensor factor = perhaps(test, like(test, x));
+    ActivateArgs args = activation(test);
     add(test, (Op){OP_ACTIVATE_BACKWARD,
-                   .activate_backward = {(Activation)pick(test, 0, 2), x, factor, like(test, x),
-                                         flip(test) ? x : like(test, x), factor}});
+                   .activate_backward = {args.function, args.x, args.factor, args.out,
+                                         flip(test) ? args.x : like(test, args.x), args.factor}});
 }
 
 static void make_dropout(Case *test) {
@@ -356,15 +378,17 @@ static void make_route(Case *test) {
 
 static void make_convolve(Case *test) {
     bool transposed = flip(test);
-    int64_t taps = pick(test, 1, 5);
+    bool usual = is_usual(test);
+    int64_t taps = usual ? 4 : pick(test, 1, 5);
     int64_t earlier = !transposed && flip(test) ? taps - 1 : 0;
     Samples samples = draw_samples(test, earlier > 0);
     for (int64_t i = 0; i < samples.tokens; i++)
         last(test)->indices[i] += earlier > 0 ? 2 : 0;
-    Tensor x = strided(test, any_type(test), earlier + samples.tokens, size(test, 400));
+    int64_t cols = row_size(test, 400, usual);
+    Tensor x = strided(test, row_type(test, usual), earlier + samples.tokens, cols);
     add(test,
-        (Op){OP_CONVOLVE, .convolve = {strided(test, any_type(test), samples.tokens, x.cols), x,
-                                       dense(test, TYPE_F32, x.cols, taps), samples.positions,
+        (Op){OP_CONVOLVE, .convolve = {strided(test, row_type(test, usual), samples.tokens, x.cols),
+                                       x, dense(test, TYPE_F32, x.cols, taps), samples.positions,
                                        transposed, samples.starts, samples.families}});
 }
 

@@ -62,6 +62,7 @@ bool cpu_backend_open(Backend *backend, int threads, Error *error) {
     *cpu = (Cpu){.threads = threads, .onednn = onednn};
     reference_backend_open(backend);
     open_vectors(level, backend->kernels, &cpu->tiles);
+    cpu_add_delta_gates(backend->kernels);
     cpu_add_matmul(backend->kernels);
     // In f32, oneDNN 2.6 reaches 60% of the tile primitive's speed on Zen.
     cpu->onednn_f32 = level == CPU_PORTABLE;

@@ -62,6 +62,7 @@ static inline Matrix cpu_carve_matrix(CpuCarver *carver, NumberType type, int64_
     return matrix_dense(cpu_carve(carver, rows * cols * type_size(type)), type, rows, cols);
 }
 
+void cpu_add_delta_gates(Kernel *kernels);
 void cpu_add_matmul(Kernel *kernels);
 bool cpu_joins_terms(const MatmulArgs *args);
 // Each enters one compilation of vector/ in the tables.

@@ -2,7 +2,7 @@
 #include "device/cpu/vector/level.h"
 #include "device/reference/segments.h"
 
-enum { TASK_ROWS = 16, STRIP_COLS = 128, USUAL_TAPS = 4 };
+enum { TASK_ROWS = 8, STRIP_COLS = 128, USUAL_TAPS = 4 };
 
 typedef struct {
     const Op *op;
@@ -27,19 +27,35 @@ static float *stored_tap(const Job *job, int64_t distance, int64_t col) {
     return host_at(taps_of(job->op), col, job->taps.rows - 1 - distance);
 }
 
-// Whole vectors of a row that reaches all taps. Returns the first column that is left.
-ALWAYS_INLINE int64_t convolve_usual_row(NumberType type, Matrix taps, Row out, const char *x,
-                                         int64_t pitch) {
-    int64_t col = 0;
-    for (; col + LANES <= out.size; col += LANES) {
-        Floats sum = {0};
+// Rows of bf16 that reach all taps. The taps and the last inputs of a few columns stay in registers
+// on the way through the rows, which is upwards for the transpose.
+static void convolve_usual_rows(const Job *job, int64_t first, int64_t end) {
+    const ConvolveArgs *args = &job->op->convolve;
+    int64_t start = args->transposed ? end - 1 : first;
+    Matrix out = matrix_rows(matrix_of(args->out), start, 1);
+    Matrix x = matrix_rows(matrix_of(args->x), args->x.rows - args->out.rows + start, 1);
+    out.pitch *= args->transposed ? -1 : 1;
+    x.pitch *= args->transposed ? -1 : 1;
+    for (int64_t col = 0; col < out.cols; col += LANES) {
+        Floats taps[USUAL_TAPS];
+        Floats inputs[USUAL_TAPS];
         UNROLLED
-        for (int distance = 0; distance < USUAL_TAPS; distance++)
-            sum += floats_load(matrix_floats(taps, distance) + col) *
-                   row_load((Row){(char *)x + distance * pitch, type, col + LANES}, col);
-        row_store((Row){out.data, type, col + LANES}, col, sum);
+        for (int distance = 0; distance < USUAL_TAPS; distance++) {
+            taps[distance] = floats_load(matrix_floats(job->taps, distance) + col);
+            inputs[distance] = row_load(row_usually(true, TYPE_BF16, row_in(x, -distance)), col);
+        }
+        for (int64_t row = 0; row < end - first; row++) {
+            inputs[0] = row_load(row_usually(true, TYPE_BF16, row_in(x, row)), col);
+            Floats sum = {0};
+            UNROLLED
+            for (int distance = 0; distance < USUAL_TAPS; distance++)
+                sum += taps[distance] * inputs[distance];
+            row_store(row_usually(true, TYPE_BF16, row_in(out, row)), col, sum);
+            UNROLLED
+            for (int distance = USUAL_TAPS - 1; distance > 0; distance--)
+                inputs[distance] = inputs[distance - 1];
+        }
     }
-    return col;
 }
 
 // What the backward pass of a prefix's last tokens takes from the first tokens of its heirs.
@@ -55,38 +71,47 @@ static Floats from_heirs(const Job *job, Segment segment, int64_t row, int64_t c
     return sum;
 }
 
+// Returns false, with nothing done, for one that convolve_usual_rows can take.
+static bool convolve_unusual_row(const Job *job, int64_t row) {
+    const ConvolveArgs *args = &job->op->convolve;
+    Matrix x = matrix_of(args->x);
+    int64_t rows = args->out.rows;
+    Segment segment = segment_around(args->sample_starts, args->families, row, rows);
+    int64_t reach = 1;
+    while (reach < job->taps.rows &&
+           (args->transposed
+                ? row + reach < segment.end && reach <= host_index(args->positions, row + reach)
+                : reach <= host_index(args->positions, row)))
+        reach++;
+    Row out = row_of(args->out, row);
+    bool is_seam =
+        args->transposed ? row + job->taps.rows > segment.end : row + 1 - reach < segment.first;
+    if (reach == USUAL_TAPS && !is_seam && out.type == TYPE_BF16 && x.type == TYPE_BF16 &&
+        out.size % LANES == 0)
+        return false;
+    for (int64_t col = 0; col < out.size; col += LANES) {
+        Floats sum = args->transposed && is_seam ? from_heirs(job, segment, row, col) : (Floats){0};
+        for (int64_t distance = 0; distance < reach; distance++) {
+            int64_t source =
+                args->transposed ? row + distance : segment_earlier(segment, row, distance);
+            sum += row_load(row_of_floats(matrix_floats(job->taps, distance), out.size), col) *
+                   row_load(row_in(x, x.rows - rows + source), col);
+        }
+        row_store(out, col, sum);
+    }
+    return true;
+}
+
 static void convolve_task(const void *data, int64_t task, char *room) {
     (void)room;
-    const Job job = *(const Job *)data;
-    const ConvolveArgs args = job.op->convolve;
-    Matrix x = matrix_of(args.x);
-    int64_t rows = args.out.rows;
-    for (int64_t row = task * TASK_ROWS; row < size_min((task + 1) * TASK_ROWS, rows); row++) {
-        Segment segment = segment_around(args.sample_starts, args.families, row, rows);
-        int64_t reach = 1;
-        while (reach < job.taps.rows &&
-               (args.transposed
-                    ? row + reach < segment.end && reach <= host_index(args.positions, row + reach)
-                    : reach <= host_index(args.positions, row)))
-            reach++;
-        Row out = row_of(args.out, row);
-        bool is_seam =
-            args.transposed ? row + job.taps.rows > segment.end : row + 1 - reach < segment.first;
-        int64_t col = 0;
-        if (reach == USUAL_TAPS && !is_seam && out.type == TYPE_BF16 && x.type == TYPE_BF16)
-            col = convolve_usual_row(TYPE_BF16, job.taps, out, row_in(x, x.rows - rows + row).data,
-                                     args.transposed ? x.pitch : -x.pitch);
-        for (; col < out.size; col += LANES) {
-            Floats sum =
-                args.transposed && is_seam ? from_heirs(&job, segment, row, col) : (Floats){0};
-            for (int64_t distance = 0; distance < reach; distance++) {
-                int64_t source =
-                    args.transposed ? row + distance : segment_earlier(segment, row, distance);
-                sum += row_load(row_of_floats(matrix_floats(job.taps, distance), out.size), col) *
-                       row_load(row_in(x, x.rows - rows + source), col);
-            }
-            row_store(out, col, sum);
-        }
+    const Job *job = data;
+    int64_t end = size_min((task + 1) * TASK_ROWS, job->op->convolve.out.rows);
+    for (int64_t first = task * TASK_ROWS, row = first; row <= end; row++) {
+        if (row < end && !convolve_unusual_row(job, row))
+            continue;
+        if (first < row)
+            convolve_usual_rows(job, first, row);
+        first = row + 1;
     }
 }
 

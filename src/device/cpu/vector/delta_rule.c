@@ -33,7 +33,7 @@ ALWAYS_INLINE void scale_as(NumberType type, Matrix to, Matrix from, const float
         Row in = row_in(from, row);
         int64_t col = 0;
         for (; col + LANES <= in.size; col += LANES)
-            floats_store(out + col, factor * row_load_whole(in, col));
+            floats_store(out + col, factor * row_load(row_usually(true, type, in), col));
         if (col < in.size)
             floats_store(out + col, factor * row_load(in, col));
     }

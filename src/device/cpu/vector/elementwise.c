@@ -149,17 +149,21 @@ ALWAYS_INLINE Activated activated(Activation function, Floats x) {
 
 // Operands of one type and size, which the compiler then tests only once.
 ALWAYS_INLINE Row row_like(Row model, Tensor tensor, int64_t row) {
-    return (Row){row_of(tensor, row).data, model.type, model.size};
+    return (Row){row_of(tensor, row).data, model.type, model.size, model.is_whole};
 }
 
 ALWAYS_INLINE Row factor_like(Row model, Tensor tensor, int64_t row) {
-    return (Row){row_if_there(tensor, row).data, model.type, model.size};
+    return (Row){row_if_there(tensor, row).data, model.type, model.size, model.is_whole};
 }
 
-static void activate_rows(const Op *op, int64_t first, int64_t end) {
-    const ActivateArgs args = op->activate;
+static bool is_usual(Activation function, Tensor x) {
+    return function == ACTIVATION_SILU && x.type == TYPE_BF16 && x.cols % LANES == 0;
+}
+
+ALWAYS_INLINE void activate_as(bool usual, ActivateArgs args, int64_t first, int64_t end) {
+    args.function = usual ? ACTIVATION_SILU : args.function;
     for (int64_t row = first; row < end; row++) {
-        Row x = row_of(args.x, row);
+        Row x = row_usually(usual, TYPE_BF16, row_of(args.x, row));
         Row factor = factor_like(x, args.factor, row);
         Row out = row_like(x, args.out, row);
         for (int64_t col = 0; col < x.size; col += LANES) {
@@ -169,18 +173,26 @@ static void activate_rows(const Op *op, int64_t first, int64_t end) {
     }
 }
 
+static void activate_rows(const Op *op, int64_t first, int64_t end) {
+    if (is_usual(op->activate.function, op->activate.x))
+        activate_as(true, op->activate, first, end);
+    else
+        activate_as(false, op->activate, first, end);
+}
+
 static void activate(const KernelContext *context, const Op *op) {
     cpu_run_rows(context, op, op->activate.x.rows, 2 * op->activate.x.cols, activate_rows);
 }
 
-static void activate_backward_rows(const Op *op, int64_t first, int64_t end) {
-    const ActivateBackwardArgs args = op->activate_backward;
+ALWAYS_INLINE void activate_backward_as(bool usual, ActivateBackwardArgs args, int64_t first,
+                                        int64_t end) {
+    args.function = usual ? ACTIVATION_SILU : args.function;
     for (int64_t row = first; row < end; row++) {
-        Row x = row_of(args.x, row);
+        Row x = row_usually(usual, TYPE_BF16, row_of(args.x, row));
         Row factor = factor_like(x, args.factor, row);
         Row d_out = row_like(x, args.d_out, row);
         Row d_x = row_like(x, args.d_x, row);
-        Row d_factor = factor.data != NULL ? row_like(x, args.d_factor, row) : d_x;
+        Row d_factor = row_like(x, factor.data != NULL ? args.d_factor : args.d_x, row);
         for (int64_t col = 0; col < x.size; col += LANES) {
             Activated result = activated(args.function, row_load(x, col));
             Floats gradient = row_load(d_out, col);
@@ -191,6 +203,13 @@ static void activate_backward_rows(const Op *op, int64_t first, int64_t end) {
             row_store(d_x, col, gradient * result.slope);
         }
     }
+}
+
+static void activate_backward_rows(const Op *op, int64_t first, int64_t end) {
+    if (is_usual(op->activate_backward.function, op->activate_backward.x))
+        activate_backward_as(true, op->activate_backward, first, end);
+    else
+        activate_backward_as(false, op->activate_backward, first, end);
 }
 
 static void activate_backward(const KernelContext *context, const Op *op) {

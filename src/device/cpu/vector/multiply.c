@@ -1,7 +1,7 @@
 // The tile primitive on vector registers.
 #include "device/cpu/vector/level.h"
 
-enum { MOST_ROWS = 12, DOT_ROWS = 4, WORDS_AHEAD = 4, CACHE_LINE = 64 };
+enum { MOST_ROWS = 12, DOT_ROWS = 4, WORDS_AHEAD = 4, SHALLOW_WORDS = 64, CACHE_LINE = 64 };
 
 static void finish(const Matrix *c, const Matrix *sums, float scale, const float *bias,
                    bool accumulate) {
@@ -94,11 +94,11 @@ ALWAYS_INLINE void store_sums(Shape shape, Sums sums, const TileProduct *product
 }
 
 ALWAYS_INLINE void prefetch_block(Shape shape, Matrix matrix, int64_t row, int64_t col) {
-    const char *corner = block_row(shape, matrix, matrix.type, row, col).data;
-    for (int i = 0; i < shape.rows; i++, corner += matrix.pitch) {
+    Row first = block_row(shape, matrix, matrix.type, row, col);
+    for (int64_t byte = 0; byte < first.size * type_size(first.type); byte += CACHE_LINE) {
         UNROLLED
-        for (int byte = 0; byte < shape.vectors * (int)sizeof(Floats); byte += CACHE_LINE)
-            __builtin_prefetch(corner + byte);
+        for (int i = 0; i < shape.rows; i++)
+            __builtin_prefetch(first.data + i * matrix.pitch + byte);
     }
 }
 
@@ -135,9 +135,12 @@ ALWAYS_INLINE void multiply_block(NumberType type, Shape shape, const TileProduc
     Sums sums;
     EACH_SUM(shape)
         sums[i][j] = (Floats){0};
-    prefetch_block(shape, product->c, row, col);
-    if (product->addend.data != NULL && product->addend.data != product->c.data)
-        prefetch_block(shape, product->addend, row, col);
+    // A shallow product is over before the lines could arrive.
+    if (product->term.depth > SHALLOW_WORDS) {
+        prefetch_block(shape, product->c, row, col);
+        if (product->addend.data != NULL && product->addend.data != product->c.data)
+            prefetch_block(shape, product->addend, row, col);
+    }
     for (const TileTerm *term = product->extra.depth > 0 ? &product->extra : &product->term;;
          term = &product->term) {
         add_term(type, shape, sums, *term, row, col);

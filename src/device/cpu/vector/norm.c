@@ -8,9 +8,25 @@ typedef struct {
     float mean, inverse_deviation;
 } Moments;
 
-ALWAYS_INLINE Moments measure(const Normalisation *norm, Row x) {
+// The usual norm is an RMS norm of whole vectors, between x's type and bf16.
+typedef struct {
+    bool usual;
+    NumberType type; // of x and its gradient
+} Form;
+
+static bool is_usual(const Normalisation *norm, Tensor out) {
+    return !norm->centred && !tensor_exists(norm->bias) && norm->weight.cols % LANES == 0 &&
+           out.type == TYPE_BF16;
+}
+
+ALWAYS_INLINE Row weight_of(Form form, const Normalisation *norm) {
+    return row_usually(form.usual, TYPE_F32,
+                       row_of_floats(host_at(norm->weight, 0, 0), norm->weight.cols));
+}
+
+ALWAYS_INLINE Moments measure(Form form, const Normalisation *norm, Row x) {
     float mean = 0;
-    if (norm->centred) {
+    if (!form.usual && norm->centred) {
         Floats sum = {0};
         for (int64_t col = 0; col < x.size; col += LANES)
             sum += row_load(x, col);
@@ -18,28 +34,41 @@ ALWAYS_INLINE Moments measure(const Normalisation *norm, Row x) {
     }
     Floats squares = {0};
     for (int64_t col = 0; col < x.size; col += LANES) {
-        Floats centred = floats_first(row_load(x, col) - mean, x.size - col, 0);
+        Floats centred =
+            floats_first(row_load(x, col) - mean, form.usual ? LANES : x.size - col, 0);
         squares += centred * centred;
     }
     return (Moments){mean, 1 / sqrtf(floats_sum(squares) / (float)x.size + norm->epsilon)};
 }
 
-static void forward_rows(const Op *op, int64_t first, int64_t end) {
+ALWAYS_INLINE void forward_as(Form form, const Op *op, int64_t first, int64_t end) {
     const Normalisation norm = op->norm.norm;
     int64_t width = norm.weight.cols;
-    Row weight = row_of_floats(host_at(norm.weight, 0, 0), width);
-    Row bias = row_if_there(norm.bias, 0);
+    Matrix inputs = matrix_of(norm.x);
+    Matrix outputs = matrix_of(op->norm.out);
+    Row weight = weight_of(form, &norm);
+    Row bias = form.usual ? (Row){0} : row_if_there(norm.bias, 0);
     for (int64_t row = first; row < end; row++)
         for (int64_t run = 0; run < norm.x.cols; run += width) {
-            Row x = row_part(row_of(norm.x, row), run, width);
-            Row out = row_part(row_of(op->norm.out, row), run, width);
-            Moments moments = measure(&norm, x);
+            Row x = row_part(row_usually(form.usual, form.type, row_in(inputs, row)), run, width);
+            Row out =
+                row_part(row_usually(form.usual, TYPE_BF16, row_in(outputs, row)), run, width);
+            Moments moments = measure(form, &norm, x);
             for (int64_t col = 0; col < width; col += LANES) {
                 Floats value = (row_load(x, col) - moments.mean) * moments.inverse_deviation *
                                (row_load(weight, col) + norm.weight_offset);
                 row_store(out, col, bias.data == NULL ? value : value + row_load(bias, col));
             }
         }
+}
+
+static void forward_rows(const Op *op, int64_t first, int64_t end) {
+    if (!is_usual(&op->norm.norm, op->norm.out))
+        forward_as((Form){0}, op, first, end);
+    else if (op->norm.norm.x.type == TYPE_BF16)
+        forward_as((Form){true, TYPE_BF16}, op, first, end);
+    else
+        forward_as((Form){true, TYPE_F32}, op, first, end);
 }
 
 static void forward(const KernelContext *context, const Op *op) {
@@ -64,34 +93,35 @@ static int64_t backward_workspace(const void *state, const Op *op) {
     return 2 * count_parts(args) * args->norm.weight.cols * type_size(TYPE_F32);
 }
 
-ALWAYS_INLINE void run_backward(const NormBackwardArgs *args, int64_t row, int64_t run,
-                                Row d_weight, Row d_bias) {
+// One run of a row, and the part's sums.
+typedef struct {
+    Row weight, x, d_out, d_x, d_weight, d_bias;
+} Run;
+
+ALWAYS_INLINE void run_backward(Form form, const NormBackwardArgs *args, Run run) {
     const Normalisation *norm = &args->norm;
-    int64_t width = norm->weight.cols;
-    Row weight = row_of_floats(host_at(norm->weight, 0, 0), width);
-    Row x = row_part(row_of(norm->x, row), run, width);
-    Row d_out = row_part(row_of(args->d_out, row), run, width);
-    Row d_x = row_part(row_of(args->d_x, row), run, width);
-    Moments moments = measure(norm, x);
+    int64_t width = run.x.size;
+    Moments moments = measure(form, norm, run.x);
     Floats gradients = {0};
     Floats products = {0};
     for (int64_t col = 0; col < width; col += LANES) {
-        Floats unit = (row_load(x, col) - moments.mean) * moments.inverse_deviation;
-        Floats incoming = row_load(d_out, col);
-        Floats gradient = incoming * (row_load(weight, col) + norm->weight_offset);
+        Floats unit = (row_load(run.x, col) - moments.mean) * moments.inverse_deviation;
+        Floats incoming = row_load(run.d_out, col);
+        Floats gradient = incoming * (row_load(run.weight, col) + norm->weight_offset);
         gradients += gradient;
         products += gradient * unit;
-        if (d_weight.data != NULL)
-            row_update(d_weight, col, incoming * unit, true);
-        if (d_bias.data != NULL)
-            row_update(d_bias, col, incoming, true);
+        if (run.d_weight.data != NULL)
+            row_update(run.d_weight, col, incoming * unit, true);
+        if (run.d_bias.data != NULL)
+            row_update(run.d_bias, col, incoming, true);
     }
-    float mean_gradient = norm->centred ? floats_sum(gradients) / (float)width : 0;
+    float mean_gradient = !form.usual && norm->centred ? floats_sum(gradients) / (float)width : 0;
     float mean_product = floats_sum(products) / (float)width;
     for (int64_t col = 0; col < width; col += LANES) {
-        Floats unit = (row_load(x, col) - moments.mean) * moments.inverse_deviation;
-        Floats gradient = row_load(d_out, col) * (row_load(weight, col) + norm->weight_offset);
-        row_update(d_x, col,
+        Floats unit = (row_load(run.x, col) - moments.mean) * moments.inverse_deviation;
+        Floats gradient =
+            row_load(run.d_out, col) * (row_load(run.weight, col) + norm->weight_offset);
+        row_update(run.d_x, col,
                    (gradient - mean_gradient - unit * mean_product) * moments.inverse_deviation,
                    args->accumulate);
     }
@@ -105,17 +135,37 @@ static Row start_sum(const BackwardJob *job, Tensor gradient, int64_t row) {
     return row_in(job->sums, row);
 }
 
+ALWAYS_INLINE void backward_as(Form form, const BackwardJob *job, int64_t part) {
+    const NormBackwardArgs args = *job->args;
+    int64_t width = args.norm.weight.cols;
+    Matrix x = matrix_of(args.norm.x);
+    Matrix d_out = matrix_of(args.d_out);
+    Matrix d_x = matrix_of(args.d_x);
+    Run run = {weight_of(form, &args.norm),
+               .d_weight = row_usually(form.usual, TYPE_F32, start_sum(job, args.d_weight, part)),
+               .d_bias = form.usual ? (Row){0} : start_sum(job, args.d_bias, job->parts + part)};
+    int64_t end = (part + 1) * x.rows / job->parts;
+    for (int64_t row = part * x.rows / job->parts; row < end; row++)
+        for (int64_t col = 0; col < x.cols; col += width) {
+            run.x = row_part(row_usually(form.usual, form.type, row_in(x, row)), col, width);
+            run.d_out =
+                row_part(row_usually(form.usual, TYPE_BF16, row_in(d_out, row)), col, width);
+            run.d_x = row_part(row_usually(form.usual, form.type, row_in(d_x, row)), col, width);
+            run_backward(form, &args, run);
+        }
+}
+
 static void backward_part(const void *data, int64_t part, char *room) {
     (void)room;
     const BackwardJob *job = data;
-    const NormBackwardArgs args = *job->args;
-    Tensor x = args.norm.x;
-    Row d_weight = start_sum(job, args.d_weight, part);
-    Row d_bias = start_sum(job, args.d_bias, job->parts + part);
-    int64_t end = (part + 1) * x.rows / job->parts;
-    for (int64_t row = part * x.rows / job->parts; row < end; row++)
-        for (int64_t run = 0; run < x.cols; run += args.norm.weight.cols)
-            run_backward(&args, row, run, d_weight, d_bias);
+    const NormBackwardArgs *args = job->args;
+    if (!is_usual(&args->norm, args->d_out) || args->d_x.type != args->norm.x.type ||
+        tensor_exists(args->d_bias))
+        backward_as((Form){0}, job, part);
+    else if (args->d_x.type == TYPE_BF16)
+        backward_as((Form){true, TYPE_BF16}, job, part);
+    else
+        backward_as((Form){true, TYPE_F32}, job, part);
 }
 
 static void add_parts(Tensor gradient, const BackwardJob *job, int64_t first_row) {

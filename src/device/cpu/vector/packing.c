@@ -43,9 +43,9 @@ ALWAYS_INLINE Floats load_words(Matrix source, Pairing pairing, bool inside, int
         __builtin_prefetch(address + PREFETCH_ROWS * source.pitch);
         return inside || count >= 2 * LANES ? floats_load(address) : bytes_load(address, 2 * count);
     }
-    Bits words = (Bits)load_elements(source, 2 * row, col, 2 * PREFETCH_ROWS) >> 16;
+    Bits words = (Bits)load_elements(source, 2 * row, col, PREFETCH_ROWS) >> 16;
     if (inside || 2 * row + 1 < source.rows)
-        words |= (Bits)load_elements(source, 2 * row + 1, col, 2 * PREFETCH_ROWS);
+        words |= (Bits)load_elements(source, 2 * row + 1, col, PREFETCH_ROWS);
     return (Floats)words;
 }
 
@@ -82,19 +82,29 @@ ALWAYS_INLINE void pack_square(Matrix source, Pairing pairing, bool inside, int6
         floats_store(packed_at(packed, col + i, row), square[i]);
 }
 
+// The whole panels among a row's first `words`. Returns the first column that is left.
+ALWAYS_INLINE int64_t copy_panels(Matrix source, Pairing pairing, int64_t row, int64_t words,
+                                  Packed packed) {
+    char *to = packed_at(packed, row, 0);
+    int64_t col = 0;
+    for (; col + PANEL_COLS <= words; col += PANEL_COLS, to += packed.panel_pitch) {
+        UNROLLED
+        for (int i = 0; i < PANEL_VECTORS; i++)
+            floats_store(to + i * sizeof(Floats),
+                         load_words(source, pairing, true, row, col + i * LANES));
+    }
+    return col;
+}
+
 ALWAYS_INLINE void pack_as(Matrix source, Pairing pairing, bool flipped, Packed packed) {
     int64_t row_step = pairing == WORD_ACROSS ? 2 : 1;
     int64_t col_step = pairing == WORD_ALONG ? 2 : 1;
     int64_t side = flipped ? LANES : 1;
     for (int64_t row = 0; row * row_step < source.rows; row += side) {
-        int64_t col = 0;
         int64_t inside = (row + side) * row_step <= source.rows ? source.cols / col_step : 0;
-        for (; col + LANES <= inside; col += LANES)
-            if (flipped)
-                pack_square(source, pairing, true, row, col, packed);
-            else
-                floats_store(packed_at(packed, row, col),
-                             load_words(source, pairing, true, row, col));
+        int64_t col = flipped ? 0 : copy_panels(source, pairing, row, inside, packed);
+        for (; flipped && col + LANES <= inside; col += LANES)
+            pack_square(source, pairing, true, row, col, packed);
         for (; col * col_step < source.cols; col += LANES)
             if (flipped)
                 pack_square(source, pairing, false, row, col, packed);

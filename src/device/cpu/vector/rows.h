@@ -12,6 +12,7 @@ typedef struct {
     char *data; // NULL for an absent operand
     NumberType type;
     int64_t size;
+    bool is_whole; // a promise that the size is a whole number of vectors
 } Row;
 
 ALWAYS_INLINE Row row_in(Matrix matrix, int64_t row) {
@@ -31,13 +32,19 @@ ALWAYS_INLINE Row row_of_floats(const float *values, int64_t size) {
 }
 
 ALWAYS_INLINE Row row_part(Row row, int64_t first, int64_t size) {
-    return (Row){row.data + first * type_size(row.type), row.type, size};
+    return (Row){row.data + first * type_size(row.type), row.type, size, row.is_whole};
+}
+
+// A kernel that is inlined with a constant `usual` gets a copy for its usual operands, whole
+// vectors of one type, which tests neither at each load and store.
+ALWAYS_INLINE Row row_usually(bool usual, NumberType type, Row row) {
+    return usual ? (Row){row.data, type, row.size, true} : row;
 }
 
 // Lanes past the row's end are zero; `col` itself must lie within it.
 ALWAYS_INLINE Floats row_load(Row row, int64_t col) {
     int64_t count = row.size - col;
-    bool whole = __builtin_expect(count >= LANES, true);
+    bool whole = row.is_whole || __builtin_expect(count >= LANES, true);
     if (row.type != TYPE_BF16)
         return whole ? floats_load(row.data + 4 * col) : bytes_load(row.data + 4 * col, 4 * count);
     Halves halves;
@@ -50,14 +57,9 @@ ALWAYS_INLINE Floats row_load(Row row, int64_t col) {
     return floats_from_bf16(halves);
 }
 
-// For a vector that lies within the row.
-ALWAYS_INLINE Floats row_load_whole(Row row, int64_t col) {
-    return row_load((Row){row.data, row.type, col + LANES}, col);
-}
-
 ALWAYS_INLINE void row_store(Row row, int64_t col, Floats value) {
     int64_t count = row.size - col;
-    bool whole = __builtin_expect(count >= LANES, true);
+    bool whole = row.is_whole || __builtin_expect(count >= LANES, true);
     if (row.type != TYPE_BF16) {
         if (whole)
             floats_store(row.data + 4 * col, value);

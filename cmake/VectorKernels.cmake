@@ -4,14 +4,22 @@
 file(GLOB vector_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/device/cpu/vector/*.c)
 set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
+set(instrumented_level "")
+if(FIRN_SANITIZE AND NOT FIRN_FUZZ)
+  file(STRINGS /proc/cpuinfo bf16_flags REGEX avx512_bf16 LIMIT_COUNT 1)
+  if(bf16_flags)
+    set(instrumented_level avx512)
+  endif()
+endif()
+
 function(firn_add_vector_level level)
   add_library(firn_vector_${level} OBJECT ${vector_sources})
   target_include_directories(firn_vector_${level} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(firn_vector_${level} PRIVATE VECTOR_LEVEL=${level})
   target_compile_options(firn_vector_${level} PRIVATE ${ARGN})
-  # Each takes a minute to instrument. No fuzzer reaches them, and two levels share all their code
-  # with the portable one or the widest.
-  if(FIRN_FUZZ OR (FIRN_SANITIZE AND NOT level STREQUAL avx512))
+  # Each takes a minute to instrument, and no fuzzer reaches them. Only the widest has much code
+  # that the portable one lacks, and only a processor with bf16 runs it.
+  if((FIRN_FUZZ OR FIRN_SANITIZE) AND NOT level STREQUAL instrumented_level)
     target_compile_options(firn_vector_${level} PRIVATE -fno-sanitize=all -g0)
   endif()
   target_sources(firn_core PRIVATE $<TARGET_OBJECTS:firn_vector_${level}>)

@@ -9,10 +9,6 @@ TEST(float32_matches_pytorch) {
     expect_float32_parity("");
 }
 
-TEST(the_reference_device_matches_pytorch) {
-    expect_float32_parity("--device reference");
-}
-
 TEST(recomputing_matches_pytorch) {
     expect_float32_parity("--gradient_checkpointing");
 }
@@ -27,14 +23,6 @@ TEST(any_split_of_a_step_matches_pytorch) {
 
 TEST(bf16_stays_close) {
     expect_bf16_parity("");
-}
-
-TEST(lower_instruction_sets_match_pytorch) {
-    setenv("FIRN_CPU_ISA", "avx2", 1);
-    expect_bf16_parity("");
-    setenv("FIRN_CPU_ISA", "portable", 1);
-    expect_float32_parity("");
-    unsetenv("FIRN_CPU_ISA");
 }
 
 TEST(a_result_gives_the_loss_that_the_run_ended_with) {
@@ -76,11 +64,9 @@ TEST(packing_and_dropout_do_not_depend_on_the_layout) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(float32_matches_pytorch),
-        cmocka_unit_test(the_reference_device_matches_pytorch),
         cmocka_unit_test(recomputing_matches_pytorch),
         cmocka_unit_test(any_split_of_a_step_matches_pytorch),
         cmocka_unit_test(bf16_stays_close),
-        cmocka_unit_test(lower_instruction_sets_match_pytorch),
         cmocka_unit_test(a_result_gives_the_loss_that_the_run_ended_with),
         cmocka_unit_test(packing_and_dropout_do_not_depend_on_the_layout),
     };

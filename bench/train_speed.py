@@ -10,7 +10,6 @@ from firn_run import train
 from measure import measure
 from shapes import EXPERT_STACKS, LORA_ALPHA, LORA_RANK, SHAPES
 
-WARM_UP_STEPS = 2
 TORCH_DEVICES = {"cpu": "cpu", "cuda": "cuda", "hip": "cuda", "opencl": "xpu"}
 
 Timing = tuple[
@@ -62,7 +61,8 @@ def main() -> None:
     parser.add_argument("--device", choices=TORCH_DEVICES, default="cpu")
     parser.add_argument("--alone", action="store_true", help="without PyTorch")
     parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--steps", type=int, default=6, help="in a run, with two of warm-up")
+    parser.add_argument("--steps", type=int, default=6, help="in a run, with those of warm-up")
+    parser.add_argument("--warm-up", type=int, default=2, help="steps that aren't timed")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
@@ -74,11 +74,11 @@ def main() -> None:
             times, peak = (
                 run_firn(options) if name == "firn" else run_torch(options, name == "compiled")
             )
-            steps += times[WARM_UP_STEPS:]
+            steps += times[options.warm_up :]
             memory[name] = min(memory[name], peak)
     rates = {name: options.tokens / statistics.median(steps) for name, steps in seconds.items()}
     for name, rate in rates.items():
-        print(f"{name:9} {rate:7.0f} tokens/s {memory[name] / 2**30:6.2f} GiB")
+        print(f"{name:9} {rate:8.1f} tokens/s {memory[name] / 2**30:6.2f} GiB")
     if options.alone:
         return
     speed = rates["firn"] / max(rates["eager"], rates["compiled"])

@@ -165,6 +165,8 @@ static void choose_blocks(Job *job, int threads) {
     int64_t fewest = size_divide_up(job->c.rows, BLOCK_ROWS);
     int64_t widest = BLOCK_WORDS / tile_words(job->depth_step, job->type) / TILE_PANEL * TILE_PANEL;
     double best = INFINITY;
+    job->block_rows = ROW_STEP;
+    job->block_cols = TILE_PANEL;
     for (int64_t cols = size_min(widest, WIDE_COLS); cols > 0; cols -= TILE_PANEL)
         for (int64_t parts = fewest; parts < fewest + threads; parts++) {
             int64_t rows = size_round_up(size_divide_up(job->c.rows, parts), ROW_STEP);

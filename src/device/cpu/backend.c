@@ -5,6 +5,7 @@
 
 #include <dnnl_debug.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static dnnl_status_t bind_host(void *context, dnnl_memory_t memory, Tensor tensor) {
     (void)context;
@@ -49,6 +50,14 @@ static void open_vectors(CpuLevel level, Kernel *kernels, Tiles *tiles) {
         vector_open_portable(kernels, tiles);
 }
 
+static int64_t cache_bytes(void) {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    return size_max(sysconf(_SC_LEVEL2_CACHE_SIZE), 0);
+#else
+    return 0;
+#endif
+}
+
 bool cpu_backend_open(Backend *backend, int threads, Error *error) {
     static const char *const labels[CPU_LEVELS] = {"portable", "AVX2", "AVX-512", "AVX-512 bf16",
                                                    "AVX-512 bf16 and AMX"};
@@ -59,17 +68,15 @@ bool cpu_backend_open(Backend *backend, int threads, Error *error) {
     if (!onednn)
         return false;
     Cpu *cpu = alloc_zeroed(1, sizeof *cpu);
-    *cpu = (Cpu){.threads = threads, .onednn = onednn};
+    *cpu = (Cpu){.threads = threads, .cache_bytes = cache_bytes(), .onednn = onednn};
     reference_backend_open(backend);
     open_vectors(level, backend->kernels, &cpu->tiles);
     cpu_add_delta_gates(backend->kernels);
     cpu_add_matmul(backend->kernels);
-    // In f32, oneDNN 2.6 reaches 60% of the tile primitive's speed on Zen.
+    // On Zen, oneDNN 2.6 has 60% of the tile primitive's speed in f32, and 90% in bf16.
     cpu->onednn_f32 = level == CPU_PORTABLE;
-    cpu->onednn_bf16 = cpu->tiles.has_bf16;
-    // Where a product is added to its result, the tile primitive is up to 20% ahead.
-    cpu->onednn_adds = level == CPU_PORTABLE || level == CPU_AMX;
-    backend->joins_terms = cpu->onednn_adds ? NULL : cpu_joins_terms;
+    cpu->onednn_bf16 = level == CPU_AMX;
+    backend->joins_terms = cpu->onednn_f32 || cpu->onednn_bf16 ? NULL : cpu_joins_terms;
     backend->state = cpu;
     backend->close = close_cpu;
     backend->has_bf16 = cpu->tiles.has_bf16;

@@ -10,10 +10,10 @@ typedef struct Onednn Onednn;
 
 typedef struct {
     int threads;
+    int64_t cache_bytes; // of a core's L2, or 0 if unknown
     Tiles tiles;
     Onednn *onednn;
     bool onednn_f32, onednn_bf16; // whether it gets the large products of these operands
-    bool onednn_adds;             // and also those that accumulate
 } Cpu;
 
 const char *cpu_level_name(CpuLevel level);
@@ -34,7 +34,6 @@ typedef struct {
     double cycles; // a rough total, which keeps small jobs on one thread
     char *rooms;   // optional: room_bytes for each thread
     int64_t room_bytes;
-    bool uses_tiles;
 } CpuTasks;
 
 // Runs the tasks in any order on any thread, with denormal numbers taken as zero.

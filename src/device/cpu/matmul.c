@@ -9,13 +9,16 @@
 #include <omp.h>
 
 enum {
-    // A right operand of this many words stays in the L2 cache. It is deep, so that few products
-    // need partial sums; or wide, so that more columns share the packing of a left operand.
-    BLOCK_WORDS = 96 * 1024,
+    // A right operand stays in the L2 cache. It is deep, so that few products need partial sums; or
+    // wide, so that more columns share the packing of a left operand. Only its width follows the
+    // cache's size, since its depth changes the rounding.
     DEEP_WORDS = 512,
-    WIDE_COLS = 256,
+    WIDE_WORDS = 256,
+    WIDE_COLS = 640,
+    SMALL_CACHE_COLS = 384, // for 512 KiB
     TERM_WORDS = 192,
     BLOCK_ROWS = 1056,
+    PARTIAL_SUMS = BLOCK_ROWS * (256 + TILE_SIDE),
     STRIP_ROWS = 96, // of `a`, packed at a time: little beside the right operand in that cache
     ROW_STEP = 12,   // what every register block divides
     FEW_ROWS = 4,
@@ -41,19 +44,16 @@ typedef struct {
 
 typedef struct {
     OperandRoom product, term;
-    Matrix sums;
+    char *sums;
 } Room;
 
-static OperandRoom carve_operands(CpuCarver *carver, int64_t words) {
-    OperandRoom room = {cpu_carve(carver, tile_room(STRIP_ROWS, words, TYPE_F32))};
-    room.right = cpu_carve(carver, tile_room(WIDE_COLS, words, TYPE_F32));
-    return room;
-}
-
 static Room carve_room(CpuCarver *carver) {
-    Room room = {carve_operands(carver, DEEP_WORDS)};
-    room.term = carve_operands(carver, TERM_WORDS);
-    room.sums = cpu_carve_matrix(carver, TYPE_F32, BLOCK_ROWS, WIDE_COLS + TILE_SIDE);
+    Room room;
+    room.product.left = cpu_carve(carver, tile_room(STRIP_ROWS, DEEP_WORDS, TYPE_F32));
+    room.product.right = cpu_carve(carver, tile_room(WIDE_COLS, WIDE_WORDS, TYPE_F32));
+    room.term.left = cpu_carve(carver, tile_room(STRIP_ROWS, TERM_WORDS, TYPE_F32));
+    room.term.right = cpu_carve(carver, tile_room(WIDE_COLS, TERM_WORDS, TYPE_F32));
+    room.sums = cpu_carve(carver, PARTIAL_SUMS * type_size(TYPE_F32));
     return room;
 }
 
@@ -116,6 +116,10 @@ static TileTerm pack_right(const Job *job, Matrix b, bool transposed, int64_t fi
                       .depth = tile_words(depth, job->type)};
 }
 
+static bool needs_partial_sums(const Job *job) {
+    return job->c.type != TYPE_F32 && job->depth > job->depth_step;
+}
+
 // Adds the depth from `first` on to the block of c that starts in `row`. The term and the bias go
 // with the first of it.
 static void multiply_depth(const Job *job, const Room *room, int64_t row, Columns cols,
@@ -124,7 +128,10 @@ static void multiply_depth(const Job *job, const Room *room, int64_t row, Column
     const MatmulTerm *term = first == 0 ? cols.term : NULL;
     int64_t depth = size_min(job->depth_step, job->depth - first);
     Matrix c = matrix_part(job->c, row, job->block_rows, cols.first, cols.end - cols.first);
-    Matrix sums = c.type == TYPE_F32 ? c : matrix_part(room->sums, 0, c.rows, 0, c.cols);
+    Matrix sums = c;
+    if (needs_partial_sums(job))
+        sums = matrix_cols(matrix_dense(room->sums, TYPE_F32, c.rows, job->block_cols + TILE_SIDE),
+                           0, c.cols);
     TileProduct product = {.type = job->type,
                            .term = pack_right(job, job->b, args->b_transposed, first, depth,
                                               cols.first, c.cols, room->product),
@@ -161,20 +168,22 @@ static void block_task(const void *data, int64_t task, char *memory) {
 
 // Picks the blocks with which the busiest thread ends first. Costs are in multiplications for each
 // unit of depth: fetching and packing an element takes as long as a dozen of them.
-static void choose_blocks(Job *job, int threads) {
+static void choose_blocks(Job *job, const Cpu *cpu, int threads) {
     int64_t fewest = size_divide_up(job->c.rows, BLOCK_ROWS);
-    int64_t widest = BLOCK_WORDS / tile_words(job->depth_step, job->type) / TILE_PANEL * TILE_PANEL;
+    int64_t widest = (cpu->cache_bytes < 1 << 20 ? SMALL_CACHE_COLS : WIDE_COLS) * WIDE_WORDS /
+                     size_max(tile_words(job->depth_step, job->type), WIDE_WORDS);
     double best = INFINITY;
     job->block_rows = ROW_STEP;
     job->block_cols = TILE_PANEL;
-    for (int64_t cols = size_min(widest, WIDE_COLS); cols > 0; cols -= TILE_PANEL)
+    for (int64_t cols = widest / TILE_PANEL * TILE_PANEL; cols > 0; cols -= TILE_PANEL)
         for (int64_t parts = fewest; parts < fewest + threads; parts++) {
             int64_t rows = size_round_up(size_divide_up(job->c.rows, parts), ROW_STEP);
             int64_t tasks = size_divide_up(job->c.rows, rows) * size_divide_up(job->c.cols, cols);
             double width = (double)size_min(cols, job->c.cols);
             double cost = (double)size_divide_up(tasks, threads) *
                           ((double)rows * (width + (job->packs_left ? 12 : 4)) + 12 * width);
-            if (cost < best) {
+            if (cost < best &&
+                (!needs_partial_sums(job) || rows * (cols + TILE_SIDE) <= PARTIAL_SUMS)) {
                 best = cost;
                 job->block_rows = rows;
                 job->block_cols = cols;
@@ -196,8 +205,7 @@ static void dot_task(const void *data, int64_t task, char *memory) {
 static bool suits_onednn(const Cpu *cpu, const MatmulArgs *args) {
     int64_t depth = args->a_transposed ? args->a.rows : args->a.cols;
     return (args->a.type == TYPE_BF16 ? cpu->onednn_bf16 : cpu->onednn_f32) && args->scale == 1 &&
-           args->term_count == 0 && (cpu->onednn_adds || !args->accumulate) &&
-           size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
+           args->term_count == 0 && size_min(depth, size_min(args->c.rows, args->c.cols)) >= THIN;
 }
 
 static bool multiply_by_onednn(const Cpu *cpu, const MatmulArgs *args, Error *error) {
@@ -224,9 +232,9 @@ static Job plan_job(const Cpu *cpu, const MatmulArgs *args, int threads, bool ma
     job.packs_left = args->a_transposed || job.a.type != job.type ||
                      (job.type == TYPE_BF16 && job.depth % 2 != 0);
     int64_t steps = size_divide_up(tile_words(size_max(job.depth, 1), job.type),
-                                   job.packs_left ? BLOCK_WORDS / WIDE_COLS : DEEP_WORDS);
+                                   job.packs_left ? WIDE_WORDS : DEEP_WORDS);
     job.depth_step = size_round_up(size_divide_up(size_max(job.depth, 1), steps), 2 * TILE_SIDE);
-    choose_blocks(&job, threads);
+    choose_blocks(&job, cpu, threads);
     job.run = block_task;
     job.tasks = size_divide_up(job.c.rows, job.block_rows) * job.col_blocks;
     return job;
@@ -254,8 +262,7 @@ static void matmul(const KernelContext *context, const Op *op) {
     OpCost cost = op_cost(op);
     CpuTasks tasks = {.cycles = fmax(cost.flops / 64, cost.bytes / 4),
                       .rooms = matrix_of(context->workspace).data,
-                      .room_bytes = room_bytes(),
-                      .uses_tiles = true};
+                      .room_bytes = room_bytes()};
     if (tensor_exists(args->group_starts)) {
         Groups groups = {cpu, args, size_divide_up(16 * cpu->threads, host_group_count(args)) + 1};
         tasks.run = group_task;

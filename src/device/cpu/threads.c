@@ -49,12 +49,9 @@ static void set_float_mode(uint64_t mode) {
 }
 #endif
 
-static void take_tasks(const Cpu *cpu, const CpuTasks *tasks, int thread, int64_t *next) {
+static void take_tasks(const CpuTasks *tasks, int thread, int64_t *next) {
     uint64_t mode = float_mode();
     set_float_mode(mode | flush_denormals);
-    bool enters = tasks->uses_tiles && cpu->tiles.enter != NULL;
-    if (enters)
-        cpu->tiles.enter();
     char *room = tasks->rooms == NULL ? NULL : tasks->rooms + thread * tasks->room_bytes;
     for (;;) {
         int64_t task;
@@ -64,20 +61,18 @@ static void take_tasks(const Cpu *cpu, const CpuTasks *tasks, int thread, int64_
             break;
         tasks->run(tasks->job, task, room);
     }
-    if (enters)
-        cpu->tiles.leave();
     set_float_mode(mode);
 }
 
 void cpu_run(const Cpu *cpu, CpuTasks tasks) {
     int64_t next = 0;
     if (cpu->threads == 1 || tasks.count <= 1 || tasks.cycles < PARALLEL_CYCLES) {
-        take_tasks(cpu, &tasks, 0, &next);
+        take_tasks(&tasks, 0, &next);
         return;
     }
     // Always the whole team: OpenMP ends and restarts threads when a team's size changes.
 #pragma omp parallel num_threads(cpu->threads)
-    take_tasks(cpu, &tasks, omp_get_thread_num(), &next);
+    take_tasks(&tasks, omp_get_thread_num(), &next);
 }
 
 typedef struct {

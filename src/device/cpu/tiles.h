@@ -49,9 +49,6 @@ typedef struct {
                    bool accumulate);
     // c = a b^T with no packing, for a few rows of `a`, which are bound by reading b.
     void (*dot_rows)(Matrix c, Matrix a, Matrix b);
-    // Optional: a thread calls these around its products.
-    void (*enter)(void);
-    void (*leave)(void);
     bool has_bf16;
 } Tiles;
 

@@ -208,8 +208,7 @@ static void attention(const KernelContext *context, const Op *op) {
                             .count = job.heads.kv_heads * (single ? job.heads.group : job.windows),
                             .cycles = single ? products / 2 : products / 16,
                             .rooms = matrix_of(context->workspace).data,
-                            .room_bytes = room_bytes(&job.heads),
-                            .uses_tiles = !single});
+                            .room_bytes = room_bytes(&job.heads)});
 }
 
 void AT_LEVEL(vector_add_attention)(Kernel *kernels) {

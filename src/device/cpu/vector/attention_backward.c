@@ -253,8 +253,7 @@ static void attention_backward(const KernelContext *context, const Op *op) {
                                 .count = windows * job.heads.kv_heads,
                                 .cycles = (double)tensor_count(forward->q) * (double)longest / 8,
                                 .rooms = carver.room + carver.used,
-                                .room_bytes = room_bytes(&job.heads),
-                                .uses_tiles = true});
+                                .room_bytes = room_bytes(&job.heads)});
     }
 }
 

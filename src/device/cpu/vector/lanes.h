@@ -198,6 +198,14 @@ ALWAYS_INLINE Halves floats_to_bf16(Floats value) {
     return (Halves)_mm512_cvtneps_pbh(value);
 }
 
+// Words whose low halves come from one address, and whose high halves from another.
+ALWAYS_INLINE Floats words_load_pairs(const void *low, const void *high) {
+    Bits order = (Bits)lane_numbers() * 0x10001U + (2U * LANES << 16);
+    return (Floats)_mm512_permutex2var_epi16(_mm512_castsi256_si512(_mm256_loadu_si256(low)),
+                                             (__m512i)order,
+                                             _mm512_castsi256_si512(_mm256_loadu_si256(high)));
+}
+
 // Adds the products of two vectors of words; see tiles.h.
 ALWAYS_INLINE Floats words_dot(NumberType type, Floats sum, Floats a, Floats b) {
     return type == TYPE_BF16 ? (Floats)_mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b)

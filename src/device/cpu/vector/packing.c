@@ -1,7 +1,7 @@
 // Turns matrices into the operands of the tile primitive.
 #include "device/cpu/vector/level.h"
 
-enum { PREFETCH_ROWS = 16 };
+enum { PREFETCH_ROWS = 16, TO_L2 = 2 };
 
 // Which elements of the source make up a word.
 typedef enum {
@@ -21,9 +21,9 @@ ALWAYS_INLINE char *packed_at(Packed packed, int64_t row, uint64_t col) {
            col % PANEL_COLS * TILE_WORD;
 }
 
-ALWAYS_INLINE Floats load_elements(Matrix source, int64_t row, int64_t col, int rows_ahead) {
+ALWAYS_INLINE Floats load_elements(Matrix source, int64_t row, int64_t col) {
     Row elements = {source.data + row * source.pitch, source.type, source.cols};
-    __builtin_prefetch(elements.data + rows_ahead * source.pitch + col * type_size(source.type));
+    __builtin_prefetch(elements.data + PREFETCH_ROWS * source.pitch + col * type_size(source.type));
     return row_load(elements, col);
 }
 
@@ -35,7 +35,7 @@ ALWAYS_INLINE Floats load_words(Matrix source, Pairing pairing, bool inside, int
     else if ((pairing == WORD_ACROSS ? 2 * row : row) >= source.rows)
         return (Floats){0};
     if (pairing == WORD_F32)
-        return load_elements(source, row, col, PREFETCH_ROWS);
+        return load_elements(source, row, col);
     source.type = TYPE_BF16;
     if (pairing == WORD_ALONG) {
         const char *address = source.data + row * source.pitch + col * TILE_WORD;
@@ -43,9 +43,18 @@ ALWAYS_INLINE Floats load_words(Matrix source, Pairing pairing, bool inside, int
         __builtin_prefetch(address + PREFETCH_ROWS * source.pitch);
         return inside || count >= 2 * LANES ? floats_load(address) : bytes_load(address, 2 * count);
     }
-    Bits words = (Bits)load_elements(source, 2 * row, col, PREFETCH_ROWS) >> 16;
-    if (inside || 2 * row + 1 < source.rows)
-        words |= (Bits)load_elements(source, 2 * row + 1, col, PREFETCH_ROWS);
+#if HAS_BF16
+    if (inside) {
+        // Not to L1, where rows of the usual pitches would evict each other.
+        const char *low = source.data + 2 * row * source.pitch + col * type_size(TYPE_BF16);
+        __builtin_prefetch(low + 2 * PREFETCH_ROWS * source.pitch, 0, TO_L2);
+        __builtin_prefetch(low + (2 * PREFETCH_ROWS + 1) * source.pitch, 0, TO_L2);
+        return words_load_pairs(low, low + source.pitch);
+    }
+#endif
+    Bits words = (Bits)load_elements(source, 2 * row, col) >> 16;
+    if (2 * row + 1 < source.rows)
+        words |= (Bits)load_elements(source, 2 * row + 1, col);
     return (Floats)words;
 }
 

@@ -5,8 +5,9 @@
 #include "device/reference/dropout.h"
 
 enum {
-    STRIP_COLS = 64,   // kernels that add rows together split by columns
-    BLOCK_COLS = 4096, // and so is a single long row
+    STRIP_COLS = 64,      // kernels that add rows together split by columns
+    BLOCK_COLS = 4096,    // and so is a single long row
+    GATHERED_VECTORS = 8, // for each look at a row's indices
 };
 
 static void add_rows(const Op *op, int64_t first, int64_t end) {
@@ -44,20 +45,35 @@ static void add(const KernelContext *context, const Op *op) {
         cpu_run_rows(context, op, out.rows, out.cols, add_rows);
 }
 
+ALWAYS_INLINE void gather_vectors(int vectors, const GatherRowsArgs *args, Matrix table,
+                                  const int32_t *indices, Row out, int64_t col) {
+    Floats sums[GATHERED_VECTORS] = {0};
+    for (int64_t i = 0; i < args->indices.cols; i++) {
+        int64_t index = indices[i] - args->first_index;
+        if (index < 0 || index >= table.rows)
+            continue;
+        Row in = row_usually(vectors > 1, table.type, row_in(table, index));
+        UNROLLED
+        for (int j = 0; j < vectors; j++)
+            sums[j] += row_load(in, col + j * LANES);
+    }
+    UNROLLED
+    for (int j = 0; j < vectors; j++)
+        row_update(row_usually(vectors > 1, out.type, out), col + j * LANES, sums[j],
+                   args->accumulate);
+}
+
 static void gather_some(const Op *op, int64_t first, int64_t end) {
     const GatherRowsArgs args = op->gather_rows;
+    Matrix table = matrix_of(args.table);
     for (int64_t row = first; row < end; row++) {
         const int32_t *indices = host_at(args.indices, row, 0);
         Row out = row_of(args.out, row);
-        for (int64_t col = 0; col < out.size; col += LANES) {
-            Floats sum = {0};
-            for (int64_t i = 0; i < args.indices.cols; i++) {
-                int64_t index = indices[i] - args.first_index;
-                if (index >= 0 && index < args.table.rows)
-                    sum += row_load(row_of(args.table, index), col);
-            }
-            row_update(out, col, sum, args.accumulate);
-        }
+        int64_t col = 0;
+        for (; col + GATHERED_VECTORS * LANES <= out.size; col += GATHERED_VECTORS * LANES)
+            gather_vectors(GATHERED_VECTORS, &args, table, indices, out, col);
+        for (; col < out.size; col += LANES)
+            gather_vectors(1, &args, table, indices, out, col);
     }
 }
 

@@ -19,8 +19,22 @@
 #endif
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
-// Arrays of vectors stay in registers only if their loops are unrolled.
+
+#ifdef __has_feature
+#if __has_feature(address_sanitizer)
+#define SANITIZED
+#endif
+#endif
+
+// Arrays of vectors stay in registers only if their loops are unrolled, in a copy of the function
+// for each size. With a sanitizer's checks in each copy, that would take minutes to compile.
+#if defined(SANITIZED) || defined(__SANITIZE_ADDRESS__)
+#define UNROLLED
+#define SPECIALISED static __attribute__((noinline))
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define SPECIALISED ALWAYS_INLINE
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));

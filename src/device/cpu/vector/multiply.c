@@ -152,8 +152,8 @@ ALWAYS_INLINE void multiply_block(NumberType type, Shape shape, const TileProduc
 }
 
 // Does as many rows from `row` on as the shape divides, and returns the first one left.
-ALWAYS_INLINE int64_t multiply_rows(NumberType type, Shape shape, const TileProduct *product,
-                                    int64_t row, int64_t first_col, int64_t end_col) {
+SPECIALISED int64_t multiply_rows(NumberType type, Shape shape, const TileProduct *product,
+                                  int64_t row, int64_t first_col, int64_t end_col) {
     for (; row + shape.rows <= product->c.rows; row += shape.rows)
         for (int64_t col = first_col; col < end_col; col += PANEL_COLS)
             multiply_block(type, shape, product, row, col);

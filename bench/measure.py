@@ -19,6 +19,7 @@ PEER_AVX2 = {
 @dataclass
 class Measured:
     output: str
+    log: str
     seconds: float
     peak_bytes: int
     peak_anonymous_bytes: int  # what no file backs, sampled every 20 ms
@@ -49,4 +50,4 @@ def measure(command: list[str]) -> Measured:
         log.seek(0)
         if process.returncode != 0:
             sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
-        return Measured(output.read(), seconds, 1024 * ended[2].ru_maxrss, anonymous)
+        return Measured(output.read(), log.read(), seconds, 1024 * ended[2].ru_maxrss, anonymous)

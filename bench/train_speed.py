@@ -31,7 +31,10 @@ def run_firn(options: argparse.Namespace) -> Timing:
         lora_target_modules="all-linear",
         lora_target_parameters=",".join(EXPERT_STACKS * options.lora_experts),
         max_steps=options.steps,
+        profile=options.profile,
     )
+    if options.profile:
+        print(run.log[run.log.index("profile of") :])
     peak = run.peak_bytes if options.device == "cpu" else steps[0]["memory_bytes"]
     return [step["step_seconds"] for step in steps], peak
 
@@ -60,6 +63,7 @@ def main() -> None:
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--device", choices=TORCH_DEVICES, default="cpu")
     parser.add_argument("--alone", action="store_true", help="without PyTorch")
+    parser.add_argument("--profile", action="store_true", help="print firn's after each run")
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=6, help="in a run, with those of warm-up")
     parser.add_argument("--warm-up", type=int, default=2, help="steps that aren't timed")
